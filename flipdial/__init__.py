@@ -1,0 +1,1 @@
+"""Generative visual dialogue: models that answer questions about an image and ask their own."""

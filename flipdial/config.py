@@ -1,0 +1,140 @@
+"""A run's settings: a preset, then a YAML file, then `--set`, each overriding the one before."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import Field, dataclass, field, fields, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+
+from flipdial import settings as defaults
+from flipdial.errors import UserError
+from flipdial.models.registry import VARIANTS
+from flipdial.presets import PRESETS
+from flipdial.settings import Recipe
+
+SECTIONS = ("scenes", "dev", "vocab", "word2vec", "candidates", "evaluate")
+RECIPE_PARTS = ("model", "train", "features")
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Settings:
+    scenes: defaults.SceneSettings = field(default_factory=defaults.SceneSettings)
+    dev: defaults.DevSettings = field(default_factory=defaults.DevSettings)
+    vocab: defaults.VocabSettings = field(default_factory=defaults.VocabSettings)
+    word2vec: defaults.Word2VecSettings = field(default_factory=defaults.Word2VecSettings)
+    candidates: defaults.CandidateSettings = field(default_factory=defaults.CandidateSettings)
+    evaluate: defaults.EvaluateSettings = field(default_factory=defaults.EvaluateSettings)
+    recipes: dict[str, Recipe] = field(
+        default_factory=lambda: {name: Recipe(variant.defaults) for name, variant in VARIANTS.items()}
+    )
+
+
+def load_settings(preset: str, file: Path | None = None, assignments: Sequence[str] = ()) -> Settings:
+    settings = override(Settings(), _flatten(PRESETS[preset]), f"preset {preset}")
+    if file:
+        settings = override(settings, _flatten(_read_yaml(file)), str(file))
+    return override(settings, map(_assignment, assignments), "--set")
+
+
+def override(settings: Settings, changes: Iterable[tuple[str, Any]], source: str) -> Settings:
+    """Within one source, a setting for one variant beats the same setting for all, whichever comes first."""
+    targets = _targets(settings)
+    for key, value in sorted(changes, key=lambda change: change[0].split(".")[0] in VARIANTS):
+        if key not in targets:
+            raise UserError(f"{source}: there is no setting {key!r}. Did you mean {_nearest_key(key, targets)!r}?")
+        for path, setting in targets[key]:
+            try:
+                settings = _replaced(settings, path, _parse(value, setting))
+            except ValueError as error:
+                raise UserError(f"{source}: {key} is {value!r}, but must be {error}") from None
+    return settings
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    return get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def _nearest_key(key: str, known: Iterable[str]) -> str:
+    same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+    return same_name[0] if same_name and "." not in key else nearest(key, same_name or known)
+
+
+def _targets(settings: Settings) -> dict[str, list[tuple[tuple[str, ...], Field[Any]]]]:
+    """For each key, the places in `settings` that it sets."""
+    targets: dict[str, list[tuple[tuple[str, ...], Field[Any]]]] = {}
+    for section in SECTIONS:
+        for setting in fields(getattr(settings, section)):
+            targets[f"{section}.{setting.name}"] = [((section, setting.name), setting)]
+    for variant, recipe in settings.recipes.items():
+        for part in RECIPE_PARTS:
+            for setting in fields(getattr(recipe, part)):
+                for key in (f"{part}.{setting.name}", f"{variant}.{setting.name}"):
+                    targets.setdefault(key, []).append((("recipes", variant, part, setting.name), setting))
+    return targets
+
+
+def _replaced(holder: Any, path: Sequence[str], value: Any) -> Any:
+    if not path:
+        return value
+    if isinstance(holder, dict):
+        return holder | {path[0]: _replaced(holder[path[0]], path[1:], value)}
+    return replace(holder, **{path[0]: _replaced(getattr(holder, path[0]), path[1:], value)})
+
+
+def _parse(value: Any, setting: Field[Any]) -> Any:
+    """Raises a ValueError that says what the setting takes."""
+    if isinstance(value, list):
+        raise ValueError("a single value")
+    text = str(value).strip()
+    if setting.type is str:
+        return text
+    if setting.type is bool:
+        if text.lower() not in BOOLEANS:
+            raise ValueError("true or false")
+        return BOOLEANS[text.lower()]
+    if get_origin(setting.type) is Literal:
+        if text.lower() not in get_args(setting.type):
+            raise ValueError(f"one of {', '.join(get_args(setting.type))}")
+        return text.lower()
+
+    low, high, whole = setting.metadata["low"], setting.metadata.get("high", math.inf), setting.type is int
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not (math.isfinite(number) and low <= number <= high) or (whole and not number.is_integer()):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"a {'whole ' * whole}number {bounds}")
+    return int(number) if whole else number
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UserError(f"--set takes KEY=VALUE, as in --set train.epochs=5, but was given {text!r}")
+    return key.strip(), value
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    try:
+        # Values stay text, so that each is read by its setting's type, as with --set.
+        document = yaml.load(file.read_bytes(), yaml.BaseLoader)
+    except OSError as error:
+        raise UserError(f"{file}: {error.strerror}") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{file}: not valid YAML: {' '.join(str(error).split())}") from None
+    if document and not isinstance(document, dict):
+        raise UserError(f"{file}: expected settings by name, as in 'train: {{epochs: 5}}'")
+    return document or {}
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif value != "" or prefix or "." in key:  # a section whose lines are all commented out is no error
+            yield f"{prefix}{key}", value

@@ -1,0 +1,1 @@
+"""Readers, text, vocabulary, image features, batches and the drawn sample scenes."""

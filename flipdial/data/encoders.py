@@ -1,0 +1,113 @@
+"""Pretrained image encoders: pictures in, unit-length feature vectors out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torchvision import transforms
+
+from flipdial.data.images import open_image
+from flipdial.errors import UserError
+from flipdial.settings import FeatureSettings
+
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CPU_BATCH, GPU_BATCH = 32, 128
+
+
+def _vgg16(repository: str) -> nn.Module:
+    """torchvision's VGG-16 up to its penultimate layer."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+    from torchvision.models import vgg16
+
+    weights = load_file(hf_hub_download(repository, "model.safetensors"))
+    state = {name: value for name, value in weights.items() if name.startswith("features.")}
+    for stored, layer in (("pre_logits.fc1", 0), ("pre_logits.fc2", 3)):  # stored as convolutions
+        state[f"classifier.{layer}.weight"] = weights[f"{stored}.weight"].flatten(1)
+        state[f"classifier.{layer}.bias"] = weights[f"{stored}.bias"]
+    with torch.device("meta"):
+        network: nn.Module = vgg16(init_weights=False)
+    network.set_submodule("classifier.6", nn.Identity())
+    network.load_state_dict(state, assign=True)
+    return network
+
+
+def _siglip(repository: str) -> nn.Module:
+    from transformers import SiglipVisionModel
+
+    return SiglipVisionModel.from_pretrained(repository)
+
+
+def _dinov2(repository: str) -> nn.Module:
+    from transformers import Dinov2Model
+
+    return Dinov2Model.from_pretrained(repository)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    repository: str
+    load: Callable[[str], nn.Module]
+    mean_and_deviation: tuple[tuple[float, ...], tuple[float, ...]]
+    embed: Callable[[nn.Module, Tensor], Tensor]
+
+
+ENCODERS = {
+    "vgg16": Pretrained("timm/vgg16.tv_in1k", _vgg16, IMAGENET, lambda network, pixels: network(pixels)),
+    "siglip": Pretrained(
+        "google/siglip-base-patch16-224",
+        _siglip,
+        ((0.5,) * 3, (0.5,) * 3),
+        lambda network, pixels: network(pixels, interpolate_pos_encoding=True).pooler_output,
+    ),
+    "dinov2": Pretrained(
+        "facebook/dinov2-small", _dinov2, IMAGENET, lambda network, pixels: network(pixels).pooler_output
+    ),
+}
+
+
+class ImageEncoder:
+    def __init__(self, settings: FeatureSettings, device: torch.device) -> None:
+        self.pretrained, self.device = ENCODERS[settings.encoder], device
+        try:
+            network = self.pretrained.load(self.pretrained.repository)
+        except OSError as error:
+            raise UserError(
+                f"could not fetch {self.pretrained.repository} from Hugging Face ({error}). Download it with "
+                "`hf download` on a machine that can, and point HF_HOME at a copy of that cache."
+            ) from None
+        self.network = network.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.prepare = transforms.Compose(
+            [
+                transforms.Resize(settings.image_size),
+                transforms.CenterCrop(settings.image_size),
+                transforms.ToTensor(),
+                transforms.Normalize(*self.pretrained.mean_and_deviation),
+            ]
+        )
+
+    def batches(self, images: Sequence[str | Path | Image.Image]) -> Iterator[np.ndarray]:
+        """The images' features, (images, size), a batch at a time. The next batch is decoded meanwhile."""
+        size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+
+            def decode(start: int) -> Iterator[Tensor]:
+                return pool.map(lambda image: self.prepare(open_image(image)), images[start : start + size])
+
+            upcoming = decode(0)
+            for start in range(size, len(images) + size, size):
+                prepared, upcoming = list(upcoming), decode(start)
+                yield self._encode(torch.stack(prepared))
+
+    def __call__(self, images: Sequence[str | Path | Image.Image]) -> np.ndarray:
+        return np.concatenate(list(self.batches(images)))
+
+    @torch.inference_mode()
+    def _encode(self, pixels: Tensor) -> np.ndarray:
+        features = self.pretrained.embed(self.network, pixels.to(self.device, memory_format=torch.channels_last))
+        return nn.functional.normalize(features, dim=1).cpu().numpy()

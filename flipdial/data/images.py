@@ -1,0 +1,27 @@
+"""Opening pictures upright and in RGB, however they were saved."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from flipdial.errors import UserError
+
+
+def open_image(source: str | Path | Image.Image) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return _upright_rgb(source)
+    try:
+        with Image.open(source) as image:
+            return _upright_rgb(image)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"{source}: cannot be read as an image: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip to white
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

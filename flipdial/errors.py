@@ -1,0 +1,5 @@
+"""The one error that is shown without a traceback."""
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message says what is wrong, where, and what to do."""

@@ -1,0 +1,102 @@
+"""Model A: answers one question at a time, given the image, the caption and the dialogue so far (FlipDial, Eq. 4).
+
+Its decoder never sees the answer, so one decoding of a latent sample scores every candidate.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from flipdial.data.batches import ANSWER, QUESTION, Batch, Corpus, Shape
+from flipdial.data.dialogues import ABSENT
+from flipdial.data.vectors import WordVectors
+from flipdial.data.vocabulary import PAD, Vocabulary
+from flipdial.models.base import Sampling, Written
+from flipdial.models.cvae import Cvae, Units
+from flipdial.models.gaussian import Gaussian
+from flipdial.settings import AnswerSettings
+
+
+class Copy(nn.Module):
+    """Lets each position add the embedding of a word of the question or caption to its state.
+
+    Embeddings are tied, so that raises the word's probability: "day or night?" suggests "day".
+    """
+
+    WIDTH = 32
+
+    def __init__(self, embedding: int) -> None:
+        super().__init__()
+        self.query = nn.Linear(embedding, self.WIDTH + 1)
+        self.keys = nn.ModuleList(nn.Conv1d(embedding, self.WIDTH, 3, padding=1) for _ in ("question", "caption"))
+
+    def keys_of(self, source: int, embedded: Tensor) -> Tensor:
+        return self.keys[source](embedded.mT).mT
+
+    def forward(self, states: Tensor, keys: Tensor, embedded: Tensor, real: Tensor) -> Tensor:
+        """states: (units, positions, embedding). keys, embedded, real: (units, source words, ...)."""
+        query, gate = self.query(states).split([self.WIDTH, 1], dim=-1)
+        return states + gate * scaled_dot_product_attention(query, keys, embedded, real[:, None])
+
+
+class AnswerModel(Cvae):
+    protocols = ("lw", "elbo", "w2v", "w2v-recon")
+    settings: AnswerSettings
+
+    def __init__(self, settings: AnswerSettings, shape: Shape, vocabulary: Vocabulary, vectors: WordVectors) -> None:
+        super().__init__(
+            settings, shape, vocabulary, vectors, entries=1, window=settings.history or 2 * shape.rounds - 1
+        )
+        self.copy = Copy(settings.embedding) if settings.copy else None
+
+    def fit_statistics(self, train: Corpus) -> None:
+        super().fit_statistics(train)
+        if self.settings.frequency_bias:
+            answers = train.entries[..., ANSWER]
+            self.words.start_at_frequencies(train.sentences[answers[answers != ABSENT]])
+
+    def cut(self, batch: Batch, starts: Tensor) -> tuple[Tensor, Tensor]:
+        return batch.words[:, starts, ANSWER:], self.condition(batch, 2 * starts + 1)
+
+    def decode_states(self, z: Tensor, units: Units, batch: Batch) -> Tensor:
+        states = super().decode_states(z, units, batch)
+        if self.copy is None:
+            return states
+        questions, captions = batch.words[units.dialogue, units.round, QUESTION], self.visible_caption(batch)
+        asked, captioned = self.words(questions), self.words(captions)
+
+        def joined(of_question: Tensor, of_caption: Tensor) -> Tensor:
+            return torch.cat([of_question, of_caption.index_select(0, units.dialogue)], dim=1)
+
+        keys = joined(self.copy.keys_of(0, asked), self.copy.keys_of(1, captioned))
+        real = joined(self.words.scored(questions), captions != PAD)
+        return self.copy(states.flatten(1, 3), keys, joined(asked, captioned), real).view_as(states)
+
+    def score_last(self, batch: Batch, options: Tensor, protocol: str, sampling: Sampling) -> Tensor:
+        units = self.last_units(batch)
+        prior, question = self.prior(units.y), batch.words[:, -1, QUESTION]
+        if protocol == "lw":
+            z = prior.sample(sampling.normal(question, sampling.prior_samples, self.settings.latent))
+            return self.words.log_likelihood(self.decode_states(z, units, batch)[:, :, 0], options)
+
+        # The ELBO, from one sample whose noise all options share, so that luck favours none of them.
+        count = options.shape[1]
+        prior = Gaussian(*(part.repeat_interleave(count, dim=0) for part in prior))
+        posterior = self.posterior(options.flatten(0, 1)[:, None], units.y.repeat_interleave(count, dim=0), prior)
+        z = posterior.sample(sampling.normal(question, 1, self.settings.latent).repeat_interleave(count, dim=0))
+        states = self.decode_states(z.view(len(batch), count, -1), units, batch)[:, :, 0]
+        return -self.words.cross_entropy(states, options) - posterior.kl(prior).sum(dim=1).view(-1, count)
+
+    def write(self, batch: Batch, slot: int, sampling: Sampling) -> Written:
+        units = self.last_units(batch)
+        return self._answer(self.prior(units.y), units, batch, sampling)
+
+    def reconstruct(self, batch: Batch, sampling: Sampling) -> Written:
+        units = self.last_units(batch)
+        return self._answer(self.posterior(units.x, units.y, self.prior(units.y)), units, batch, sampling)
+
+    def _answer(self, latent: Gaussian, units: Units, batch: Batch, sampling: Sampling) -> Written:
+        z = latent.sample(sampling.for_writing(batch, ANSWER, 1, self.settings.latent))
+        states = self.decode_states(z, units, batch)
+        words = torch.cat([batch.words[:, -1:, :ANSWER], self.words.most_likely(states)], dim=2)
+        return Written(words, lambda truth: pad(self.words.cross_entropy(states, truth[:, :, ANSWER:]), (1, 0)))

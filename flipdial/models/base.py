@@ -1,0 +1,125 @@
+"""What the training loop, the evaluation and the API may ask of a model."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flipdial.data.batches import Batch, Corpus, Shape, measure_shape
+from flipdial.data.dialogues import Dialogues, Sentences
+from flipdial.data.vectors import WordVectors
+from flipdial.data.vocabulary import Vocabulary
+from flipdial.errors import UserError
+from flipdial.models.gaussian import Gaussian
+from flipdial.settings import ModelSettings
+
+
+class Loss(NamedTuple):
+    """Sums over a batch, in nats. `objective` is what training minimises."""
+
+    objective: Tensor
+    ce: Tensor
+    kl: Tensor
+
+
+class Written(NamedTuple):
+    """Rounds that a model wrote. words: (dialogues, rounds, 2, length).
+
+    cross_entropy: given other words of that shape, each sentence's cross-entropy under the same output.
+    """
+
+    words: Tensor
+    cross_entropy: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Seeded randomness that depends on what it is drawn for, and not on batches, devices or earlier draws."""
+
+    seed: int = 0
+    prior_samples: int = 1
+    posterior_samples: int = 1
+
+    def normal(self, keys: Tensor, *shape: int) -> Tensor:
+        """Standard normal noise, (rows, *shape), one stream for each row of the whole numbers in `keys`."""
+        draws = [
+            np.random.default_rng([self.seed, zlib.crc32(key.tobytes())]).standard_normal(shape, dtype=np.float32)
+            for key in keys.cpu().numpy()
+        ]
+        return torch.from_numpy(np.stack(draws)).to(keys.device)
+
+    def for_writing(self, batch: Batch, slot: int, *shape: int) -> Tensor:
+        """Noise for one slot of the batch's last round."""
+        place = batch.seeds.new_tensor([batch.rounds, slot]).expand(len(batch), 2)
+        return self.normal(torch.column_stack([batch.seeds, place]), *shape)
+
+
+class DialogueModel(nn.Module):
+    """A model implements `forward`, and the methods that its `protocols` need (see docs/models.md)."""
+
+    # The evaluation protocols that the model supports. The first ranks by default.
+    protocols: ClassVar[tuple[str, ...]]
+    has_latent: ClassVar[bool] = False
+
+    def __init__(self, settings: Any, shape: Shape, vocabulary: Vocabulary, vectors: WordVectors) -> None:
+        super().__init__()
+        self.settings, self.shape, self.vocabulary, self.vectors = settings, shape, vocabulary, vectors
+
+    @classmethod
+    def untrained(
+        cls, settings: ModelSettings, train: Dialogues, features: int, vocabulary: Vocabulary, vectors: WordVectors
+    ) -> "DialogueModel":
+        lengths = np.array([len(words.split()) for words in train.sentences.words])
+        return cls(settings, measure_shape(train, lengths, settings.length, features), vocabulary, vectors)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def encode(self, sentences: Sentences, length: int) -> np.ndarray:
+        return self.vocabulary.encode(sentences.words, length)
+
+    def decode(self, ids: Tensor) -> list[str]:
+        """The text of each sentence in ids, (..., length), in row-major order."""
+        return [self.vocabulary.decode(row) for row in ids.reshape(-1, ids.shape[-1]).tolist()]
+
+    def corpus(self, dialogues: Dialogues, features: np.ndarray) -> Corpus:
+        if features.shape[1] != self.shape.features:
+            raise UserError(
+                f"the model was trained on {self.shape.features} features an image, but this data has {features.shape[1]}"
+            )
+        return Corpus(dialogues, features, self.encode, self.shape, self.device)
+
+    def fit_statistics(self, train: Corpus) -> None:
+        """Take from the training data whatever is set once, before the first step."""
+
+    def forward(self, batch: Batch, progress: float) -> Loss:
+        """The loss when training is `progress` of the way through."""
+        raise NotImplementedError
+
+    def score(self, batch: Batch, places: Tensor, options: Tensor, protocol: str, sampling: Sampling) -> Tensor:
+        """Log-likelihoods, (rows, options), of options (rows, options, length) as answers.
+
+        places: (rows, 2), each row's dialogue and round. That round's answer and later rounds must not be read.
+        """
+        raise NotImplementedError
+
+    def write(self, batch: Batch, slot: int, sampling: Sampling) -> Written:
+        """The last round, with the question or answer at `slot` filled in. It is blank in `batch`."""
+        raise NotImplementedError
+
+    def reconstruct(self, batch: Batch, sampling: Sampling) -> Written:
+        """The last round, decoded from a posterior that has seen its answer."""
+        raise NotImplementedError
+
+    def imagine(self, batch: Batch, sampling: Sampling) -> Written:
+        """Whole dialogues in place of the batch's blank ones, from the prior alone."""
+        raise NotImplementedError
+
+    def latents(self, batch: Batch) -> tuple[Gaussian, Gaussian, Tensor]:
+        """The prior and the posterior, (latents, size), and which dialogue each latent belongs to."""
+        raise NotImplementedError

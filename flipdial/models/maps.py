@@ -1,0 +1,91 @@
+"""The published layout (FlipDial, appendix D): every code is a stack of 8 × 8 feature maps.
+
+The sizes in comments are the paper's, which has 64 channels. `layout.py` says what each part takes and gives.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool1d
+
+from flipdial.data.batches import Shape
+from flipdial.models.layout import Embed, newest_first
+from flipdial.settings import CvaeSettings
+
+SIDE = 8
+MOMENTUM = 0.001
+
+
+def normalised(convolution: nn.Conv1d | nn.Conv2d | nn.ConvTranspose1d | nn.ConvTranspose2d) -> nn.Sequential:
+    norm = nn.BatchNorm1d if len(convolution.kernel_size) == 1 else nn.BatchNorm2d
+    return nn.Sequential(convolution, norm(convolution.out_channels, momentum=MOMENTUM), nn.ReLU())
+
+
+class Image(nn.Module):
+    def __init__(self, settings: CvaeSettings, shape: Shape) -> None:
+        super().__init__()
+        cells = settings.channels * SIDE * SIDE
+        self.fit = nn.Identity() if shape.features == cells else nn.Linear(shape.features, cells)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.unflatten(self.fit(features), 1, (-1, SIDE, SIDE))  # 4096 → 64 × 8 × 8
+
+
+class Sentences(nn.Module):
+    """Sentences are the channels of one picture, and the first kernel spans the whole embedding axis."""
+
+    def __init__(self, settings: CvaeSettings, entries: int, embedding: int) -> None:
+        super().__init__()
+        self.words = normalised(nn.Conv1d(entries * embedding, settings.channels, 3, padding=1))
+        self.maps = normalised(nn.Conv2d(settings.channels, settings.channels, 3, padding=1))
+
+    def forward(self, sentences: Tensor, embed: Embed) -> Tensor:
+        words = self.words(embed(sentences).mT.flatten(1, 2))
+        return self.maps(adaptive_avg_pool1d(words, SIDE * SIDE).unflatten(2, (SIDE, SIDE)))  # 64 × 8 × 8
+
+
+class History(nn.Module):
+    def __init__(self, settings: CvaeSettings, window: int) -> None:
+        super().__init__()
+        self.window, self.read = window, Sentences(settings, window, settings.embedding)
+
+    def forward(self, entries: Tensor, counts: Tensor, embed: Embed) -> Tensor:
+        return self.read(newest_first(entries, counts, self.window).flatten(0, 1), embed)
+
+
+class Merge(nn.Module):
+    def __init__(self, settings: CvaeSettings, codes: int) -> None:
+        super().__init__()
+        self.block = normalised(nn.Conv2d(codes * settings.channels, settings.channels, 3, padding=1))
+
+    def forward(self, *codes: Tensor) -> Tensor:
+        return self.block(torch.cat(codes, dim=1))  # 64 × 8 × 8
+
+
+class Latent(nn.Module):
+    def __init__(self, settings: CvaeSettings, codes: int) -> None:
+        super().__init__()
+        wide = 4 * settings.channels
+        self.block = normalised(nn.Conv2d(codes * settings.channels, wide, 4, stride=2, padding=1))
+        self.mean = nn.Conv2d(wide, settings.latent, SIDE // 2)
+        self.log_variance = nn.Conv2d(wide, settings.latent, SIDE // 2)
+
+    def forward(self, *codes: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.block(torch.cat(codes, dim=1))  # 256 × 4 × 4
+        return self.mean(hidden).flatten(1), self.log_variance(hidden).flatten(1)  # 512 × 1 × 1
+
+
+class Decoder(nn.Module):
+    def __init__(self, settings: CvaeSettings, entries: int, length: int) -> None:
+        super().__init__()
+        self.entries, self.length = entries, length
+        self.expand = nn.Sequential(
+            normalised(nn.ConvTranspose2d(settings.latent, 4 * settings.channels, SIDE // 2)),
+            normalised(nn.ConvTranspose2d(4 * settings.channels, settings.channels, 4, stride=2, padding=1)),
+        )
+        self.merge = Merge(settings, 2)
+        self.words = normalised(nn.ConvTranspose1d(settings.channels, entries * settings.embedding, 3, padding=1))
+
+    def forward(self, z: Tensor, condition: Tensor) -> Tensor:
+        maps = self.merge(self.expand(z[:, :, None, None]), condition)  # 64 × 8 × 8
+        volume = self.words(adaptive_avg_pool1d(maps.flatten(2), self.length))
+        return torch.unflatten(volume, 1, (self.entries, -1)).mT  # M × E × L, permuted to match the input

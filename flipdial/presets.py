@@ -1,0 +1,51 @@
+"""The presets, as changes to the defaults in `settings.py`."""
+
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {
+        "features": {"image_size": 64},
+        "word2vec": {"size": 64, "epochs": 20},
+        "model": {"embedding": 48, "channels": 128, "latent": 16},
+        "train": {"epochs": 12, "batch_size": 16},
+    },
+    "small": {},
+    "full": {
+        "model": {"embedding": 256, "channels": 768, "latent": 64, "dropout": 0.1},
+        "train": {"epochs": 20, "batch_size": 128, "learning_rate": 0.001},
+        "bar8": {"masked_width": 128},
+        "bar10": {"masked_width": 128},
+        "evaluate": {"prior_samples": 256},
+    },
+    "paper": {
+        "model": {
+            "layout": "maps",
+            "length": 64,
+            "embedding": 256,
+            "channels": 64,
+            "latent": 512,
+            "history": 0,
+            "dropout": 0.0,
+            "image_dropout": 0.0,
+            "score_padding": True,
+            "frequency_bias": False,
+            "posterior_offset": False,
+            "kl_weight": 1.0,
+            "kl_warmup": 100 / 150,
+            "copy": False,
+            "share_rounds": False,
+            "blank_answers": 0.0,
+            "masked_width": 0,
+        },
+        "train": {
+            "epochs": 150,
+            "batch_size": 40,
+            "learning_rate": 0.001,
+            "schedule": "constant",
+            "weight_decay": 0.0,
+            "clip": 0.0,
+            "caption_dropout": 0.0,
+        },
+        "a": {"batch_size": 20},  # the paper's 200 answers
+    },
+}

@@ -1,0 +1,129 @@
+"""Every setting and its default, which is the `small` preset's.
+
+Plain data with no heavy import, so that a cached run can be recognised without loading torch.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# What --ablate adds to a model's name, and the settings that go with it.
+ABLATIONS = {
+    "-noimage": {"image": False},
+    "-nocaption": {"caption": False},
+    "-nocondition": {"image": False, "caption": False},
+}
+
+
+def at_least(low: float, default: float) -> Any:
+    return field(default=default, metadata={"low": low})
+
+
+def share(default: float) -> Any:
+    return field(default=default, metadata={"low": 0, "high": 1})
+
+
+@dataclass(frozen=True)
+class SceneSettings:
+    train: int = at_least(2, 1500)
+    val: int = at_least(1, 150)
+    seed: int = at_least(0, 0)
+
+
+@dataclass(frozen=True)
+class DevSettings:
+    share: float = share(0.04)
+    most: int = at_least(1, 1000)
+    seed: int = at_least(0, 0)
+
+
+@dataclass(frozen=True)
+class VocabSettings:
+    min_count: int = at_least(1, 5)
+
+
+@dataclass(frozen=True)
+class Word2VecSettings:
+    file: str = ""
+    size: int = at_least(1, 300)
+    epochs: int = at_least(1, 5)
+
+
+@dataclass(frozen=True)
+class CandidateSettings:
+    seed: int = at_least(0, 0)
+
+
+@dataclass(frozen=True)
+class FeatureSettings:
+    encoder: Literal["vgg16", "siglip", "dinov2"] = "vgg16"
+    image_size: int = at_least(32, 224)
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    seed: int = at_least(0, 0)
+    epochs: int = at_least(1, 4)
+    max_steps: int = at_least(0, 0)
+    batch_size: int = at_least(1, 32)
+    learning_rate: float = at_least(0, 0.003)
+    schedule: Literal["constant", "decay"] = "decay"
+    weight_decay: float = at_least(0, 0.05)
+    clip: float = at_least(0, 1.0)
+    caption_dropout: float = share(0.1)
+    checkpoint_seconds: float = at_least(0, 120.0)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """What every model has."""
+
+    image: bool = True
+    caption: bool = True
+    length: int = at_least(0, 0)
+
+
+@dataclass(frozen=True)
+class CvaeSettings(ModelSettings):
+    layout: Literal["maps", "vectors"] = "vectors"
+    embedding: int = at_least(1, 96)
+    channels: int = at_least(1, 256)
+    latent: int = at_least(1, 32)
+    history: int = at_least(0, 3)
+    dropout: float = share(0.0)
+    image_dropout: float = share(0.2)
+    score_padding: bool = False
+    frequency_bias: bool = True
+    posterior_offset: bool = True
+    kl_weight: float = at_least(0, 1.0)
+    kl_warmup: float = share(0.3)
+
+
+@dataclass(frozen=True)
+class AnswerSettings(CvaeSettings):
+    copy: bool = True
+
+
+@dataclass(frozen=True)
+class BlockSettings(CvaeSettings):
+    share_rounds: bool = True
+    blank_answers: float = share(0.5)
+    masked_layers: int = at_least(0, 0)
+    masked_width: int = at_least(0, 32)
+    kl_weight: float = at_least(0, 0.5)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All the settings of one variant."""
+
+    model: ModelSettings
+    train: TrainSettings = TrainSettings()
+    features: FeatureSettings = FeatureSettings()
+
+
+@dataclass(frozen=True)
+class EvaluateSettings:
+    split: Literal["val", "dev"] = "val"
+    seed: int = at_least(0, 0)
+    prior_samples: int = at_least(1, 64)
+    posterior_samples: int = at_least(1, 4)

@@ -1,0 +1,173 @@
+"""The `flipdial` command. Each subcommand imports what it needs when it runs, so that --help is quick."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from flipdial.errors import UserError
+from flipdial.presets import PRESETS
+from flipdial.settings import SceneSettings
+from tasks.environment import keep_private
+from tasks.stage import KINDS
+
+PATH = click.Path(path_type=Path)
+FOLDER = click.Path(path_type=Path, file_okay=False)
+
+workspace_option = click.option(
+    "--workspace",
+    type=FOLDER,
+    default="runs",
+    envvar="FLIPDIAL_WORKSPACE",
+    show_default=True,
+    show_envvar=True,
+    help="The folder that all runs share: cached stages, MLflow and Prefect.",
+)
+data_option = click.option("--data", type=FOLDER, required=True, help="A folder of dialogues and images.")
+out_option = click.option("--out", type=FOLDER, help="This run's own folder. By default, a new one in the workspace.")
+set_option = click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change one setting.")
+address_option = click.option(
+    "--address", envvar="RAY_ADDRESS", help="A running Ray cluster that has FlipDial and sees the same folders."
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="flipdial")
+def cli() -> None:
+    """Train and evaluate models that answer questions about an image, and ask their own."""
+
+
+@cli.command(epilog="Example: flipdial run --data visdial --models a,b --set a.epochs=5")
+@click.option("--data", type=FOLDER, help="A folder of dialogues and images. Without it, scenes are drawn.")
+@workspace_option
+@out_option
+@click.option("--models", metavar="NAMES", help="The variants to train, with commas between. By default, all.")
+@click.option("--preset", type=click.Choice(list(PRESETS)), help="quick without --data; else small, or full on a GPU.")
+@click.option("--config", type=PATH, help="A YAML file of settings.")
+@set_option
+@click.option("--no-image", is_flag=True, help="Train without images.")
+@click.option("--no-caption", is_flag=True, help="Train without captions.")
+@click.option("--ablate", is_flag=True, help="Also train each variant without the image, the caption, and both.")
+@click.option("--only", type=click.Choice(KINDS), help="Run this stage alone, on the earlier stages' cached results.")
+@click.option("--force", type=click.Choice(KINDS), multiple=True, help="Run this stage again, and what follows it.")
+@click.option("--dry-run", is_flag=True, help="Say what is cached and what would run, and stop.")
+@click.option("--workers", type=click.IntRange(1), default=1, help="Data-parallel workers for each model.")
+@address_option
+def run(
+    models: str | None,
+    preset: str | None,
+    config: Path | None,
+    no_image: bool,
+    no_caption: bool,
+    ablate: bool,
+    **request: Any,
+) -> None:
+    """Preprocess, train, evaluate and report, skipping whatever is cached."""
+    from flows import commands
+
+    without = ["image"] * no_image + ["caption"] * no_caption
+    commands.run(commands.Request(**request), models, preset, config, without, ablate)
+
+
+@cli.command(epilog="Example: flipdial evaluate runs/latest/models/a runs/latest/models/b --data visdial")
+@click.argument("models", metavar="MODEL...", type=FOLDER, nargs=-1, required=True)
+@data_option
+@workspace_option
+@out_option
+@set_option
+@address_option
+def evaluate(models: tuple[Path, ...], **request: Any) -> None:
+    """Score saved models side by side, with the same results and report as a run."""
+    from flows import commands
+
+    commands.evaluate(commands.Request(**request), models)
+
+
+@cli.command(epilog="Example: flipdial rank runs/latest/models/a --data visdial --split test --output ranks.json")
+@click.argument("model", type=FOLDER)
+@data_option
+@click.option("--split", type=click.Choice(["val", "test"]), required=True)
+@click.option("--output", type=click.Path(path_type=Path, dir_okay=False), required=True, help="The file to write.")
+@click.option("--protocol", metavar="NAME", help="How to rank. By default, lw for A and likelihood for the others.")
+def rank(model: Path, data: Path, split: str, output: Path, protocol: str | None) -> None:
+    """Write a model's ranks as a submission to the VisDial challenge."""
+    from contextlib import closing
+
+    from flipdial.data.folder import DataFolder
+    from flipdial.evaluation.challenge import rank_split
+    from flipdial.files import write_json
+    from tasks.terminal import Terminal
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with closing(Terminal()) as terminal:
+        submission = rank_split(model, DataFolder(data), split, protocol, terminal.progress)
+    write_json(output, submission, indent=None)
+    terminal.say(f"Ranked {len(submission)} rounds into {output}")
+
+
+@cli.command(epilog="Example: flipdial score ranks.json --data visdial")
+@click.argument("ranks", type=PATH)
+@data_option
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, with its intervals.")
+def score(ranks: Path, data: Path, as_json: bool) -> None:
+    """Score anyone's submission for the val split."""
+    from flipdial.data.folder import DataFolder
+    from flipdial.evaluation.submission import score_submission
+    from flows.tables import print_results
+
+    row = score_submission(ranks, DataFolder(data))
+    click.echo(json.dumps(row)) if as_json else print_results([row])
+
+
+@cli.command(epilog="Example: flipdial scenes --to shapes --train 5000")
+@click.option("--to", type=FOLDER, required=True, help="A new or empty folder.")
+@click.option("--train", type=click.IntRange(2), default=SceneSettings.train, show_default=True)
+@click.option("--val", type=click.IntRange(1), default=SceneSettings.val, show_default=True)
+@click.option("--seed", type=click.IntRange(0), default=SceneSettings.seed, show_default=True)
+def scenes(to: Path, train: int, val: int, seed: int) -> None:
+    """Draw scenes of shapes, with captions and dialogues, in VisDial's format."""
+    from flipdial.data.scenes import write_scenes
+
+    if to.exists() and any(to.iterdir()):
+        raise UserError(f"{to} is not empty. Give --to a new folder, so that nothing is overwritten.")
+    write_scenes(to, train, val, seed)
+    click.echo(f"Drew {train} train and {val} val scenes in {to}", err=True)
+
+
+@cli.command(epilog="Example: flipdial ui --workspace runs")
+@workspace_option
+def ui(workspace: Path) -> None:
+    """Open the workspace's MLflow and Prefect pages, on this machine only."""
+    from flows.interfaces import serve
+    from tasks.workspace import Workspace
+
+    serve(Workspace(workspace.resolve()), open_browser=sys.stdout.isatty())
+
+
+@cli.command(epilog="Example: flipdial clean --dry-run")
+@workspace_option
+@click.option("--dry-run", is_flag=True, help="Say what would be removed, and stop.")
+def clean(workspace: Path, dry_run: bool) -> None:
+    """Free the cached stages that no run's folder uses. Saved models stay."""
+    from tasks.workspace import Workspace
+
+    freed = Workspace(workspace.resolve()).clean(dry_run)
+    for folder, size in freed.items():
+        click.echo(f"{size / 1e6:9.1f} MB  {folder.parent.name}/{folder.name}")
+    click.echo(f"{'Would free' if dry_run else 'Freed'} {sum(freed.values()) / 1e6:.1f} MB in {len(freed)} stages.")
+
+
+def main() -> None:
+    keep_private()
+    try:
+        cli()
+    except UserError as error:
+        click.echo(f"error: {error}", err=True)
+        sys.exit(2)
+    except OSError as error:
+        if not error.filename:
+            raise
+        click.echo(f"error: {error.filename}: {error.strerror}", err=True)
+        sys.exit(2)

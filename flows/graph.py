@@ -1,0 +1,187 @@
+"""Which stages a command consists of, and what each one reads. Nothing heavy is imported, and nothing is run."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from flipdial.config import Settings
+from flipdial.data.folder import DataFolder, image_stamp
+from flipdial.models.card import ModelCard
+from flipdial.models.registry import VARIANTS
+from flipdial.settings import FeatureSettings, Recipe
+from tasks.fingerprints import FileFacts, code_fingerprint, fingerprint
+from tasks.stage import KINDS, Stage
+from tasks.store import Store, result_files
+
+EXTRACTION = ("flipdial.data.encoders", "flipdial.data.shards")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder that stages read: an earlier stage's result, or one of the user's with a fingerprint of its content."""
+
+    origin: Stage | Path
+    content: Any = None
+
+
+@dataclass
+class Graph:
+    """The stages of one command. Without `data`, it draws scenes."""
+
+    data: DataFolder | None
+    settings: Settings
+    store: Store
+    facts: FileFacts
+    stages: list[Stage] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.data:
+            files = [self.data.find_dialogues("train"), self.data.dialogues("val"), self.data.dense_annotations("val")]
+            self._dialogues = Source(self.data.path, [file and self.facts.digest(file) for file in files])
+        else:
+            self._dialogues = Source(self._add("scenes", "flipdial.data.scenes", settings=self.settings.scenes))
+        self._tokens = self._add("tokenize", "flipdial.data.splits", data=self._dialogues, dev=self.settings.dev)
+        self._candidates = self._add(
+            "candidates", "flipdial.data.candidates", tokens=self._tokens, settings=self.settings.candidates
+        )
+
+    def in_order(self) -> list[Stage]:
+        return sorted(self.stages, key=lambda stage: KINDS.index(stage.kind))
+
+    def add_training(self, recipes: dict[str, tuple[str, Recipe]]) -> None:
+        """recipes: each model's variant and settings, by the model's name."""
+        settings, precomputed = self.settings, bool(self.data and self.data.has_precomputed_features())
+        if self.data:
+            self.data.dialogues("train")
+        vocabulary = self._add("vocab", "flipdial.data.vocabulary", tokens=self._tokens, settings=settings.vocab)
+        file = settings.word2vec.file and self.facts.digest(Path(settings.word2vec.file).expanduser())
+        vectors = self._add(
+            "word2vec", "flipdial.data.word2vec", content=file, tokens=self._tokens, settings=settings.word2vec
+        )
+        upstream = {section: asdict(getattr(settings, section)) for section in ("dev", "vocab", "word2vec")}
+
+        models = {}
+        for name, (variant, recipe) in recipes.items():
+            if precomputed or not recipe.model.image:  # then no encoder is used, and changing it retrains nothing
+                recipe = replace(recipe, features=FeatureSettings())
+            features = self._features(recipe, precomputed, ("train", "val"))
+            trained = self._add(
+                "train",
+                "flipdial.training.loop",
+                VARIANTS[variant].module,
+                label=name,
+                on_ray=True,
+                context={"upstream": upstream},
+                variant=variant,
+                recipe=recipe,
+                dev=settings.dev,
+                precomputed_features=precomputed,
+                tokens=self._tokens,
+                vocabulary=vocabulary,
+                vectors=vectors,
+                **features,
+            )
+            models[name] = variant, Source(trained), features
+        self._add_results(models, Source(vectors))
+
+    def add_saved(self, folders: dict[str, Path]) -> None:
+        """Evaluate saved models. S_w2v uses the first one's word vectors for all, so that they can be compared."""
+        models = {}
+        splits = ("val",) if self.settings.evaluate.split == "val" else ("train",)
+        for name, folder in folders.items():
+            card = ModelCard.load(folder)
+            saved = Source(
+                folder.absolute(), [self.facts.digest(file) for file in result_files(folder) if file.is_file()]
+            )
+            models[name] = card.variant, saved, self._features(card.recipe, card.precomputed_features, splits)
+        self._add_results(models, next(iter(models.values()))[1])
+
+    def _add_results(self, models: dict[str, tuple[str, Source, dict[str, Any]]], vectors: Source) -> None:
+        shared: dict[str, Any] = {"tokens": self._tokens, "candidates": self._candidates, "vectors": vectors}
+        scoring: dict[str, Any] = shared | {"settings": self.settings.evaluate}
+        for name, (variant, model, features) in models.items():
+            modules = "flipdial.evaluation.evaluator", VARIANTS[variant].module
+            shared[f"model {name}"] = model
+            shared[f"evaluation {name}"] = self._add(
+                "evaluate", *modules, label=name, on_ray=True, model=model, **scoring, **features
+            )
+        if not self.data or self.data.find_dialogues("train"):
+            shared["evaluation baselines"] = self._add(
+                "evaluate", "flipdial.evaluation.baselines", task="baselines", label="baselines", **scoring
+            )
+        title = self.data.path.resolve().name if self.data else "drawn scenes"
+        self._add(
+            "report",
+            "flipdial.evaluation.report",
+            content=list(models),
+            title=title,
+            split=self.settings.evaluate.split,
+            data=self._dialogues,
+            **shared,
+        )
+
+    def _features(self, recipe: Recipe, precomputed: bool, splits: tuple[str, ...]) -> dict[str, Any]:
+        """The `features` argument of a model's stages, if it takes images."""
+        if not recipe.model.image:
+            return {}
+        label = "precomputed" if precomputed else f"{recipe.features.encoder} {recipe.features.image_size}px"
+        if made := [stage for stage in self.stages if (stage.kind, stage.label) == ("features", label)]:
+            return {"features": made[0]}
+
+        # Keyed by the images and not by the dialogues about them, so that editing text extracts nothing.
+        images = self._dialogues
+        if self.data:
+            wanted = {file: self.facts.image_ids(file) for file in map(self.data.dialogues, splits)}
+            ids = sorted({image_id for ids in wanted.values() for image_id in ids})
+            if precomputed:
+                images = Source(self.data.path, fingerprint(ids, self.facts.digest(self.data.precomputed_features())))
+            else:
+                stamps = sorted(map(image_stamp, self.data.images(set(ids)).values()))
+                images = Source(self.data.path, fingerprint(ids, stamps))
+        if precomputed:
+            stage = self._add(
+                "features",
+                "flipdial.data.features",
+                task="precomputed_features",
+                label=label,
+                data=images,
+                splits=splits,
+            )
+        else:
+            place = str(self.data.path.resolve()) if self.data else self.settings.scenes
+            shards = self.store.shards(fingerprint(place, recipe.features, code_fingerprint(EXTRACTION)))
+            stage = self._add(
+                "features",
+                *EXTRACTION,
+                label=label,
+                on_ray=True,
+                context={"shards": shards},
+                data=images,
+                splits=splits,
+                settings=recipe.features,
+            )
+        return {"features": stage}
+
+    def _add(
+        self,
+        kind: str,
+        *modules: str,
+        task: str = "",
+        label: str = "",
+        on_ray: bool = False,
+        content: Any = None,
+        context: dict[str, Any] | None = None,
+        **arguments: Any,
+    ) -> Stage:
+        """arguments: those of the stage's task. Stages and sources are its inputs, and the rest its settings."""
+        settings, inputs, contents, context = {}, {}, {"": content}, dict(context or {})
+        for name, argument in arguments.items():
+            origin = argument.origin if isinstance(argument, Source) else argument
+            if isinstance(origin, Stage):
+                inputs[name] = origin
+            elif isinstance(argument, Source):
+                context[name], contents[name] = origin, argument.content
+            else:
+                settings[name] = argument
+        self.stages.append(Stage(kind, task or kind, modules, label, settings, context, contents, inputs, on_ray))
+        return self.stages[-1]

@@ -1,0 +1,63 @@
+"""A Prefect server for one run: on loopback, behind a password, and gone when the run's process is."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def temporary_server() -> Iterator[None]:
+    """Starts it without waiting, unless PREFECT_API_URL names a server. Enter before Prefect is imported."""
+    if os.environ.get("PREFECT_API_URL"):
+        yield
+        return
+    password = f"flipdial:{secrets.token_hex(16)}"
+    os.makedirs(os.environ["PREFECT_HOME"], exist_ok=True)
+    environment = os.environ | {
+        "PREFECT_SERVER_API_AUTH_STRING": password,
+        "PREFECT_SERVER_UI_ENABLED": "false",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.25",
+    }
+    # Requests queue on the socket until the server is ready for them.
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        open(f"{os.environ['PREFECT_HOME']}/server.log", "w") as log,
+    ):
+        server = subprocess.Popen(
+            [sys.executable, "-P", __file__, str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            pass_fds=[listener.fileno()],
+            env=environment,
+            start_new_session=True,  # Ctrl-C must leave it up long enough to record the cancellation
+        )
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+    os.environ.update(PREFECT_API_URL=url, PREFECT_API_AUTH_STRING=password)
+    for name in ("no_proxy", "NO_PROXY"):
+        os.environ[name] = f"127.0.0.1,{os.environ.get(name, '')}"
+    with server:
+        yield
+
+
+def _serve(listener: int) -> None:
+    def exit_with_parent() -> None:
+        os.read(0, 1)
+        os._exit(0)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
+    uvicorn.Server(config).run([socket.socket(fileno=listener)])
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))
