@@ -7,7 +7,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "features": {"image_size": 64},
         "word2vec": {"size": 64, "epochs": 20},
         "model": {"embedding": 48, "channels": 128, "latent": 16},
-        "train": {"epochs": 12, "batch_size": 16},
+        "train": {"epochs": 8, "batch_size": 16, "learning_rate": 0.0015},
     },
     "small": {},
     "full": {

@@ -24,7 +24,7 @@ def share(default: float) -> Any:
 
 @dataclass(frozen=True)
 class SceneSettings:
-    train: int = at_least(2, 1500)
+    train: int = at_least(2, 2000)
     val: int = at_least(1, 150)
     seed: int = at_least(0, 0)
 
@@ -65,7 +65,7 @@ class TrainSettings:
     epochs: int = at_least(1, 4)
     max_steps: int = at_least(0, 0)
     batch_size: int = at_least(1, 32)
-    learning_rate: float = at_least(0, 0.003)
+    learning_rate: float = at_least(0, 0.002)
     schedule: Literal["constant", "decay"] = "decay"
     weight_decay: float = at_least(0, 0.05)
     clip: float = at_least(0, 1.0)
@@ -80,17 +80,18 @@ class ModelSettings:
     image: bool = True
     caption: bool = True
     length: int = at_least(0, 0)
+    image_components: int = at_least(1, 128)
+    image_dropout: float = share(0.1)
 
 
 @dataclass(frozen=True)
 class CvaeSettings(ModelSettings):
     layout: Literal["maps", "vectors"] = "vectors"
-    embedding: int = at_least(1, 96)
-    channels: int = at_least(1, 256)
+    embedding: int = at_least(1, 64)
+    channels: int = at_least(1, 192)
     latent: int = at_least(1, 32)
     history: int = at_least(0, 3)
     dropout: float = share(0.0)
-    image_dropout: float = share(0.2)
     score_padding: bool = False
     frequency_bias: bool = True
     posterior_offset: bool = True
@@ -106,10 +107,10 @@ class AnswerSettings(CvaeSettings):
 @dataclass(frozen=True)
 class BlockSettings(CvaeSettings):
     share_rounds: bool = True
-    blank_answers: float = share(0.5)
+    blank_answers: float = share(0.6)
     masked_layers: int = at_least(0, 0)
     masked_width: int = at_least(0, 32)
-    kl_weight: float = at_least(0, 0.5)
+    kl_weight: float = at_least(0, 0.3)
 
 
 @dataclass(frozen=True)

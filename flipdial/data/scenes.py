@@ -21,7 +21,7 @@ COLOURS = {
     "purple": "#c21fd6",
 }
 SHAPES = ("circle", "square", "triangle", "star")
-RADII = {"small": 32, "large": 54}
+RADII = {"small": 36, "large": 56}
 PLACES = {"top left": (1, 1), "top right": (3, 1), "bottom left": (1, 3), "bottom right": (3, 3)}
 COUNTS = ("one", "two", "three")
 
@@ -58,7 +58,7 @@ class Scene:
 
     @classmethod
     def random(cls, random: Random) -> "Scene":
-        count = random.choice((1, 2, 2, 3))
+        count = random.choice((1, 2, 2, 2, 2, 3))
         shapes, colours, places = (random.sample(list(names), count) for names in (SHAPES, COLOURS, PLACES))
         sizes = random.choices(list(RADII), k=count)
         return cls(random.choice(list(BACKGROUNDS)), list(map(Figure, shapes, colours, sizes, places)))

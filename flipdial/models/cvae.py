@@ -16,7 +16,7 @@ from flipdial.models import maps, vectors
 from flipdial.models.base import DialogueModel, Loss, Sampling
 from flipdial.models.gaussian import Gaussian
 from flipdial.models.layout import Layout
-from flipdial.models.standardise import Standardise
+from flipdial.models.whiten import Whiten
 from flipdial.models.words import TiedWords
 from flipdial.settings import CvaeSettings
 
@@ -57,18 +57,18 @@ class Cvae(DialogueModel):
         self.register_buffer("caption_vectors", fixed / fixed.std().clamp(min=1e-8), persistent=False)
 
         self.image = layout.Image(settings, shape) if settings.image else None
-        self.caption = layout.Sentences(settings, 1, fixed.shape[1])
+        self.caption = layout.Sentences(settings, 1, fixed.shape[1], grounded=False)
         self.image_and_caption = layout.Merge(settings, 1 + settings.image)
         self.history = layout.History(settings, window) if window else None
         self.with_history = layout.Merge(settings, 2) if window else None
         self.prior_network = layout.Latent(settings, 1)
-        self.encoder = layout.Sentences(settings, entries, settings.embedding)
+        self.encoder = layout.Sentences(settings, entries, settings.embedding, grounded=True)
         self.posterior_network = layout.Latent(settings, 2)
         self.decoder = layout.Decoder(settings, entries, shape.length)
 
     def fit_statistics(self, train: Corpus) -> None:
         for module in self.modules():
-            if isinstance(module, Standardise):
+            if isinstance(module, Whiten):
                 module.fit(train.features)
 
     def visible_caption(self, batch: Batch) -> Tensor:
@@ -76,12 +76,13 @@ class Cvae(DialogueModel):
 
     def condition(self, batch: Batch, counts: Tensor) -> Tensor:
         """y after each count of entries of each dialogue: (dialogues × counts, ...)."""
-        codes = [self.caption(self.visible_caption(batch)[:, None], lambda words: self.caption_vectors[words])]
+        codes = [self.caption(self.visible_caption(batch)[:, None], lambda words: self.caption_vectors[words], None)]
         if self.image is not None:
             codes.append(self.image(batch.image))
-        y: Tensor = self.image_and_caption(*codes).repeat_interleave(len(counts), dim=0)
+        scene = self.image_and_caption(*codes)
+        y: Tensor = scene.repeat_interleave(len(counts), dim=0)
         if self.history is not None and self.with_history is not None:
-            y = self.with_history(y, self.history(batch.words.flatten(1, 2), counts, self.words))
+            y = self.with_history(y, self.history(batch.words.flatten(1, 2), counts, self.words, scene))
         return y
 
     def cut(self, batch: Batch, starts: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,7 +105,7 @@ class Cvae(DialogueModel):
         return Gaussian.of(*self.prior_network(y))
 
     def posterior(self, x: Tensor, y: Tensor, prior: Gaussian) -> Gaussian:
-        mean, log_variance = self.posterior_network(self.encoder(x, self.words), y)
+        mean, log_variance = self.posterior_network(self.encoder(x, self.words, y), y)
         if not self.settings.posterior_offset:
             return Gaussian.of(mean, log_variance)
         # A blank unit is no evidence, so its posterior is the prior.

@@ -18,11 +18,11 @@ class Layout(Protocol):
     def Image(self, settings: CvaeSettings, shape: Shape) -> nn.Module:
         """features (rows, features) → code"""
 
-    def Sentences(self, settings: CvaeSettings, entries: int, embedding: int) -> nn.Module:
-        """sentences (rows, entries, length), embed → code"""
+    def Sentences(self, settings: CvaeSettings, entries: int, embedding: int, grounded: bool) -> nn.Module:
+        """sentences (rows, entries, length), embed, a code to read them in the light of if `grounded` → code"""
 
     def History(self, settings: CvaeSettings, window: int) -> nn.Module:
-        """entries (dialogues, entries, length), counts (rows,), embed → a code of each dialogue's first `count`"""
+        """entries (dialogues, entries, length), counts, embed, code → a code of the first `count` entries, for each"""
 
     def Merge(self, settings: CvaeSettings, codes: int) -> nn.Module:
         """codes → code"""

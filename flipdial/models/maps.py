@@ -31,14 +31,17 @@ class Image(nn.Module):
 
 
 class Sentences(nn.Module):
-    """Sentences are the channels of one picture, and the first kernel spans the whole embedding axis."""
+    """Sentences are the channels of one picture, and the first kernel spans the whole embedding axis.
 
-    def __init__(self, settings: CvaeSettings, entries: int, embedding: int) -> None:
+    They meet the condition only afterwards, in a merge.
+    """
+
+    def __init__(self, settings: CvaeSettings, entries: int, embedding: int, grounded: bool) -> None:
         super().__init__()
         self.words = normalised(nn.Conv1d(entries * embedding, settings.channels, 3, padding=1))
         self.maps = normalised(nn.Conv2d(settings.channels, settings.channels, 3, padding=1))
 
-    def forward(self, sentences: Tensor, embed: Embed) -> Tensor:
+    def forward(self, sentences: Tensor, embed: Embed, condition: Tensor | None) -> Tensor:
         words = self.words(embed(sentences).mT.flatten(1, 2))
         return self.maps(adaptive_avg_pool1d(words, SIDE * SIDE).unflatten(2, (SIDE, SIDE)))  # 64 × 8 × 8
 
@@ -46,10 +49,10 @@ class Sentences(nn.Module):
 class History(nn.Module):
     def __init__(self, settings: CvaeSettings, window: int) -> None:
         super().__init__()
-        self.window, self.read = window, Sentences(settings, window, settings.embedding)
+        self.window, self.read = window, Sentences(settings, window, settings.embedding, grounded=False)
 
-    def forward(self, entries: Tensor, counts: Tensor, embed: Embed) -> Tensor:
-        return self.read(newest_first(entries, counts, self.window).flatten(0, 1), embed)
+    def forward(self, entries: Tensor, counts: Tensor, embed: Embed, condition: Tensor) -> Tensor:
+        return self.read(newest_first(entries, counts, self.window).flatten(0, 1), embed, None)
 
 
 class Merge(nn.Module):
