@@ -59,8 +59,9 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def _nearest_key(key: str, known: Iterable[str]) -> str:
-    same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
-    return same_name[0] if same_name and "." not in key else nearest(key, same_name or known)
+    if "." not in key:  # most likely meant for all variants
+        return nearest(key, [name for part in RECIPE_PARTS for name in known if name == f"{part}.{key}"] or known)
+    return nearest(key, [name for name in known if name.endswith(key[key.rindex(".") :])] or known)
 
 
 def _targets(settings: Settings) -> dict[str, list[tuple[tuple[str, ...], Field[Any]]]]:

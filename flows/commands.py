@@ -74,14 +74,14 @@ def choose_models(
     settings: Settings, models: str | None, without: list[str], ablate: bool
 ) -> dict[str, tuple[str, Recipe]]:
     """Each model's variant and recipe, by its name."""
-    chosen = {}
+    chosen: dict[str, tuple[str, Recipe]] = {}
     for variant in VARIANTS if models is None else [name.strip().lower() for name in models.strip(", ").split(",")]:
         if variant not in VARIANTS:
             raise UserError(
                 f"--models: there is no variant {variant!r}. Did you mean {nearest(variant, VARIANTS)!r}? "
                 f"There are {', '.join(VARIANTS)}."
             )
-        for suffix, ablation in ({"": {}} | (ABLATIONS if ablate else {})).items():
+        for suffix, ablation in [("", {}), *(ABLATIONS.items() if ablate else [])]:
             recipe = settings.recipes[variant]
             recipe = replace(recipe, model=replace(recipe.model, **dict.fromkeys(without, False) | ablation))
             if (variant, recipe) not in chosen.values():  # with --no-image, -noimage would be the same model again

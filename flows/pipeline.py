@@ -54,7 +54,8 @@ class Pipeline:
     def _finish(self, stages: list[Stage]) -> None:
         """Run all that can run, so that it is cached, and then raise the first failure."""
         for stage in stages:
-            inputs = {
+            # Prefect waits for the futures among these, and hands the task their results.
+            inputs: dict[str, Any] = {
                 name: self.futures.get(earlier, self.plan.folders[earlier]) for name, earlier in stage.inputs.items()
             }
             self.futures[stage] = as_task(stage, self.plan.folders[stage], self.services).submit(inputs)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -52,13 +53,13 @@ def make_trainer(make_job):
 @pytest.fixture(scope="session")
 def trained(make_trainer):
     """A trainer that has finished, for each variant that is asked for."""
-    finished = {}
 
-    def get(variant):
-        if variant not in finished:
-            finished[variant] = make_trainer(variant, "train.epochs=25", "train.learning_rate=0.005")
-            finished[variant].run(Observer())
-            finished[variant].model.eval()
-        return finished[variant]
+    @cache
+    @torch.enable_grad()
+    def get(variant, *assignments):
+        trainer = make_trainer(variant, "train.epochs=25", "train.learning_rate=0.005", *assignments)
+        trainer.run(Observer())
+        trainer.model.eval()
+        return trainer
 
     return get

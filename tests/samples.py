@@ -19,6 +19,10 @@ from flipdial.data.word2vec import provide_vectors
 from flipdial.settings import DevSettings, Word2VecSettings
 
 TINY = ["model.embedding=16", "model.channels=32", "model.latent=8", "model.masked_width=8", "train.epochs=2"]
+PUBLISHED_LAYOUT = [
+    *("model.layout=maps", "model.channels=4", "model.share_rounds=false", "model.masked_width=0"),
+    "train.epochs=1",
+]
 COLOURS = ["red", "green", "blue", "yellow"]
 ANIMALS = ["cat", "dog", "bird"]
 ANSWERS = ["yes", "no", *COLOURS, *(f"it is a {animal}" for animal in ANIMALS), "1", "maybe", "Yes!", "I can't tell"]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from samples import HOSTILE, save, visdial
+from samples import HOSTILE, PUBLISHED_LAYOUT, save, visdial
 
 from flipdial.data.dialogues import Candidates
 from flipdial.data.vectors import WordVectors
@@ -15,9 +15,9 @@ from flipdial.evaluation.evaluator import Evaluator
 from flipdial.evaluation.job import EvaluationJob
 from flipdial.evaluation.report import ReportSources, write_report
 from flipdial.evaluation.similarity import Similarity
-from flipdial.models.saved import save_model
+from flipdial.models.card import ModelCard
+from flipdial.models.saved import load_model, save_model
 from flipdial.settings import EvaluateSettings
-from flipdial.training.loop import Observer
 
 
 @pytest.fixture(scope="module")
@@ -98,12 +98,10 @@ def test_every_protocol_gets_a_row_and_every_score_an_interval(evaluate, trained
     assert rows[trained(variant).model.protocols[0]]["metrics"]["mrr"] > 0.7
 
 
-def test_the_published_layout_is_evaluated_under_every_protocol_too(evaluate, make_trainer):
-    trainer = make_trainer(
-        "bar8", "model.layout=maps", "model.channels=4", "model.share_rounds=false", "train.epochs=1"
-    )
-    trainer.run(Observer())
-    assert [row["count"] for row in stored(evaluate(trainer.job.out))["rows"]] == [59] * 5
+def test_the_published_layout_is_evaluated_under_every_protocol_too(evaluate, trained):
+    trainer = trained("bar8", *PUBLISHED_LAYOUT)
+    rounds = len(Candidates.load(trainer.job.tokens, "val"))
+    assert [row["count"] for row in stored(evaluate(trainer.job.out))["rows"]] == [rounds] * 5
 
 
 def test_the_report_is_self_contained_and_users_text_stays_text(evaluate, trained, data, prepared, tmp_path):
@@ -124,9 +122,6 @@ def test_the_report_is_self_contained_and_users_text_stays_text(evaluate, traine
 
 
 def test_the_report_says_when_a_model_ignores_its_inputs_and_its_latent(evaluate, trained, data, prepared, tmp_path):
-    from flipdial.models.card import ModelCard
-    from flipdial.models.saved import load_model
-
     folder = shutil.copytree(trained("a").job.out, tmp_path / "dead")
     model = load_model(folder, torch.device("cpu"))
     for part in (model.decoder.words, model.copy, model.posterior_network):

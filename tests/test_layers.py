@@ -48,6 +48,7 @@ def test_the_chunked_loss_and_its_gradients_equal_the_plain_ones(score_padding):
         torch.testing.assert_close(words.cross_entropy(states, SENTENCES), plain)
 
 
+@torch.no_grad()
 def test_likelihood_weighting_equals_scoring_each_option_under_each_sample():
     words, states = TiedWords(9, 6, score_padding=False), torch.randn(2, 5, 4, 6)
     options = torch.stack([SENTENCES, SENTENCES.flip(0)])

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from samples import COLOURS
+from samples import COLOURS, PUBLISHED_LAYOUT
 
 from flipdial.data.batches import ANSWER, QUESTION
 from flipdial.errors import UserError
@@ -16,20 +16,18 @@ from flipdial.models.base import Sampling
 from flipdial.models.saved import load_model
 
 SAMPLING = Sampling(0, 3, 3)
-PUBLISHED_LAYOUT = ["model.layout=maps", "model.channels=4", "model.share_rounds=false", "model.masked_width=0"]
 
 
 @pytest.fixture(autouse=True)
-def no_gradients(trained):
-    trained("a"), trained("bar8")
+def no_gradients():
     with torch.no_grad():
         yield
 
 
 @pytest.fixture(params=[("a",), ("bar8",), ("a", *PUBLISHED_LAYOUT), ("bar8", *PUBLISHED_LAYOUT)], ids=str)
-def model_and_batch(request, make_trainer, trained):
-    trainer = make_trainer(*request.param) if len(request.param) > 1 else trained(request.param[0])
-    return trainer.model.eval(), trainer.train_set.batch(np.flatnonzero(trainer.train_set.rounds == 4)[:3])
+def model_and_batch(request, trained):
+    trainer = trained(*request.param)
+    return trainer.model, trainer.train_set.batch(np.flatnonzero(trainer.train_set.rounds == 4)[:3])
 
 
 def test_as_answer_follows_the_image(trained):

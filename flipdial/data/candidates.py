@@ -69,7 +69,8 @@ class _AnswerPool:
 
         Such questions are neighbours in alphabetical order, so the cost does not grow with the training set.
         """
-        centre = self.random.integers(bisect_left(self.questions, question), bisect_right(self.questions, question) + 1)
+        first, last = bisect_left(self.questions, question), bisect_right(self.questions, question)
+        centre = int(self.random.integers(first, last + 1))
         nearby = self.pairs[max(0, centre - NEIGHBOURS // 2) : centre + NEIGHBOURS // 2]
         asked = set(question.split())
 

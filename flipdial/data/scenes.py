@@ -26,7 +26,7 @@ PLACES = {"top left": (1, 1), "top right": (3, 1), "bottom left": (1, 3), "botto
 COUNTS = ("one", "two", "three")
 
 # Each kind of answer, and what can fill it. A round's hardest candidates are those of its own kind.
-ANSWERS = {
+ANSWERS: dict[str, list[tuple[str, ...]]] = {
     "{0}": [("yes", "no")],
     "the background is {0}": [tuple(BACKGROUNDS)],
     "i count {0}": [COUNTS],
@@ -90,13 +90,11 @@ Exchange = tuple[str, str]
 
 def _threads(scene: Scene, named: Figure, random: Random) -> list[list[Exchange]]:
     """Runs of exchanges that belong together. "It" is the figure that the round before spoke of."""
+    guess = random.choice(list(BACKGROUNDS))
     threads = [
         [("what color is the background", f"the background is {scene.background}")],
         [("how many shapes are there", f"i count {COUNTS[len(scene.figures) - 1]}")],
-        *(
-            [(f"is the background {name}", _yes(name == scene.background))]
-            for name in random.sample(list(BACKGROUNDS), 1)
-        ),
+        [(f"is the background {guess}", _yes(guess == scene.background))],
         [(f"where is the {named.shape}", f"the {named.shape} is in the {named.place}")],
     ]
     by_shape = {figure.shape: figure for figure in scene.figures}
@@ -151,12 +149,6 @@ def converse(scene: Scene, random: Random) -> tuple[str, list[Exchange]]:
         for question, answer in thread:
             exchanges.setdefault(question, answer)
     return f"a picture with a {named.colour} {named.shape}", list(exchanges.items())[:ROUNDS]
-
-
-def well_formed_questions() -> set[str]:
-    """Every question that a scene's dialogue can hold."""
-    random = Random(0)
-    return {question for _ in range(2000) for question, _ in converse(Scene.random(random), random)[1]}
 
 
 def write_scenes(folder: Path, train: int, val: int, seed: int) -> None:

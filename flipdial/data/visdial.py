@@ -37,7 +37,7 @@ def read_relevance(path: Path, dialogues: Dialogues, candidates: Candidates) -> 
         raise UserError(f"{path}: expected a list of annotations")
     rows = rows_by_round(dialogues, candidates)
     images = set(dialogues.image_ids.tolist())
-    relevance = np.zeros(candidates.options.shape, dtype=np.float32)
+    relevance, options = np.zeros(candidates.options.shape, dtype=np.float32), candidates.options.shape[1]
     for number, record in enumerate(records):
         with located(f"{path}: annotation {number}"):
             image_id, round_id = identifier(record, "image_id"), identifier(record, "round_id")
@@ -45,7 +45,7 @@ def read_relevance(path: Path, dialogues: Dialogues, candidates: Candidates) -> 
                 continue
             if (image_id, round_id) not in rows:
                 raise RecordError(f"image {image_id} has no round {round_id} with options (rounds count from 1)")
-            values = numbers(record, "relevance" if "relevance" in record else "gt_relevance", relevance.shape[1])
+            values = numbers(record, "relevance" if "relevance" in record else "gt_relevance", options)
             if (values < 0).any():
                 raise RecordError("a relevance is negative")
             matching, *others = rows[image_id, round_id]

@@ -47,11 +47,14 @@ def generate(
     sampling: Sampling,
     advance: Callable[[int], None] = lambda dialogues: None,
 ) -> Generation:
-    questions, answers, ce, kld, dispersion, first = [], [], [], [], [], []
+    questions: list[str] = []
+    answers: list[str] = []
+    ce, kld, dispersion = [], [], []
     for rows in corpus.in_order(DIALOGUES_AT_ONCE):
         batch = corpus.batch(rows)
         transcript = WRITERS[protocol](model, batch, sampling)
-        first = first or [transcript.dialogue]
+        if rows[0] == 0:
+            first = transcript.dialogue
         questions += map(normalise, model.decode(transcript.output[batch.present][:, QUESTION]))
         answers += map(normalise, model.decode(transcript.output[batch.present][:, ANSWER]))
         ce += transcript.cross_entropy[batch.present].sum(dim=1).tolist()
@@ -62,7 +65,7 @@ def generate(
             dispersion += _by_dialogue(written.kl(true), owner)
         advance(len(rows))
     dialogue, round_ = np.nonzero(np.arange(corpus.rounds.max()) < corpus.rounds[:, None])
-    return Generation(dialogue, round_, questions, answers, np.array(ce), np.array(kld), np.array(dispersion), first[0])
+    return Generation(dialogue, round_, questions, answers, np.array(ce), np.array(kld), np.array(dispersion), first)
 
 
 def _by_dialogue(kl: Tensor, owner: Tensor) -> list[float]:

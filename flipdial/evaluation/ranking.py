@@ -31,10 +31,8 @@ def likelihood_scores(
         rows = np.flatnonzero((candidates.dialogue >= dialogues[0]) & (candidates.dialogue <= dialogues[-1]))
         if len(rows):
             places = np.stack([candidates.dialogue[rows] - dialogues[0], candidates.round[rows]], axis=1)
-            tensors = (
-                torch.as_tensor(array, device=corpus.device).long() for array in (places, distinct[ordered[rows]])
-            )
-            scored = model.score(corpus.batch(dialogues), *tensors, protocol, sampling).cpu().numpy()
+            where, ids = (torch.as_tensor(a, device=corpus.device).long() for a in (places, distinct[ordered[rows]]))
+            scored = model.score(corpus.batch(dialogues), where, ids, protocol, sampling).cpu().numpy()
             for row, row_scores in zip(rows, scored, strict=True):
                 scores[row] = row_scores[np.searchsorted(ordered[row], options[row])]
         advance(len(dialogues))

@@ -90,7 +90,7 @@ class DialogueModel(nn.Module):
     def corpus(self, dialogues: Dialogues, features: np.ndarray) -> Corpus:
         if features.shape[1] != self.shape.features:
             raise UserError(
-                f"the model was trained on {self.shape.features} features an image, but this data has {features.shape[1]}"
+                f"the model takes {self.shape.features} features an image, but this data has {features.shape[1]}"
             )
         return Corpus(dialogues, features, self.encode, self.shape, self.device)
 

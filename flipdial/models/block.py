@@ -94,7 +94,7 @@ class BlockModel(Cvae):
         return self.masked(states.flatten(0, 1).flatten(1, 2)).reshape(states.shape)
 
     def _last_round(self, batch: Batch, noise: Tensor) -> Tensor:
-        """Encode the padded block and decode it: the last round's states, (dialogues, samples, 2, length, embedding)."""
+        """Encode the padded block and decode its last round: (dialogues, samples, 2, length, embedding)."""
         units = self.last_units(batch)
         posterior = self.posterior(units.x, units.y, self.prior(units.y))
         entry = 2 * (min(batch.rounds, self.span) - 1)
