@@ -6,8 +6,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick": {
         "features": {"image_size": 64},
         "word2vec": {"size": 64, "epochs": 20},
-        "model": {"embedding": 48, "channels": 128, "latent": 16},
+        "model": {"embedding": 48, "channels": 128, "latent": 16, "dropout": 0.0},
         "train": {"epochs": 8, "batch_size": 16, "learning_rate": 0.0015},
+        "bar8": {"masked_width": 16},
+        "bar10": {"masked_width": 16},
     },
     "small": {},
     "full": {
@@ -32,6 +34,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "posterior_offset": False,
             "kl_weight": 1.0,
             "kl_warmup": 100 / 150,
+            "temperature": 1.0,
             "copy": False,
             "share_rounds": False,
             "blank_answers": 0.0,

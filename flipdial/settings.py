@@ -97,11 +97,13 @@ class CvaeSettings(ModelSettings):
     posterior_offset: bool = True
     kl_weight: float = at_least(0, 1.0)
     kl_warmup: float = share(0.3)
+    temperature: float = at_least(0, 0.7)
 
 
 @dataclass(frozen=True)
 class AnswerSettings(CvaeSettings):
     copy: bool = True
+    dropout: float = share(0.1)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import shutil
 import site
 import tempfile
@@ -77,6 +78,8 @@ class Cluster:
         """A head node asks the cloud providers' metadata addresses where it is, unless its home holds this file."""
         self._home = Path(tempfile.mkdtemp(prefix="flipdial-", dir="/tmp"))  # short, for the paths of Ray's sockets
         (self._home / "ray_bootstrap_config.yaml").write_text("{}\n")
+        (self._home / ".ray").mkdir()
+        (self._home / ".ray" / "auth_token").write_text(secrets.token_hex(32))  # or Ray announces the one it makes
         home = os.environ.get("HOME", str(Path.home()))
         # Workers keep the new home, and must still find the user's downloads and packages.
         os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", f"{home}/.cache"), "huggingface")))

@@ -96,7 +96,7 @@ class AnswerModel(Cvae):
         return self._answer(self.posterior(units.x, units.y, self.prior(units.y)), units, batch, sampling)
 
     def _answer(self, latent: Gaussian, units: Units, batch: Batch, sampling: Sampling) -> Written:
-        z = latent.sample(sampling.for_writing(batch, ANSWER, 1, self.settings.latent))
+        z = latent.sample(self.writing_noise(batch, ANSWER, sampling))
         states = self.decode_states(z, units, batch)
         words = torch.cat([batch.words[:, -1:, :ANSWER], self.words.most_likely(states)], dim=2)
         return Written(words, lambda truth: pad(self.words.cross_entropy(states, truth[:, :, ANSWER:]), (1, 0)))

@@ -106,14 +106,14 @@ class BlockModel(Cvae):
         return self.words.log_likelihood(self._last_round(batch, noise)[:, :, ANSWER], options)
 
     def write(self, batch: Batch, slot: int, sampling: Sampling) -> Written:
-        return self._written(self._last_round(batch, sampling.for_writing(batch, slot, 1, self.settings.latent)))
+        return self._written(self._last_round(batch, self.writing_noise(batch, slot, sampling)))
 
     def imagine(self, batch: Batch, sampling: Sampling) -> Written:
         words, blocks = batch.words.clone(), []
         for first in range(0, batch.rounds, self.span):
             so_far = replace(batch, words=words).between(0, first + 1)
             units = self.units(so_far, range(first, first + 1))
-            z = self.prior(units.y).sample(sampling.for_writing(so_far, QUESTION, 1, self.settings.latent))
+            z = self.prior(units.y).sample(self.writing_noise(so_far, QUESTION, sampling))
             blocks.append(self.decode_states(z, units, batch)[:, 0].unflatten(1, (-1, 2))[:, : batch.rounds - first])
             words[:, first : first + self.span] = self.words.most_likely(blocks[-1])
         return Written(words, lambda truth: self.words.cross_entropy(torch.cat(blocks, dim=1), truth))

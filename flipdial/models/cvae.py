@@ -117,6 +117,9 @@ class Cvae(DialogueModel):
         states = self.decoder(z.flatten(0, 1), units.y.repeat_interleave(z.shape[1], dim=0))
         return torch.unflatten(states, 0, z.shape[:2])
 
+    def writing_noise(self, batch: Batch, slot: int, sampling: Sampling) -> Tensor:
+        return self.settings.temperature * sampling.for_writing(batch, slot, 1, self.settings.latent)
+
     def posterior_input(self, x: Tensor) -> Tensor:
         """What the posterior is shown of x in training."""
         return x
