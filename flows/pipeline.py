@@ -8,7 +8,9 @@ from uuid import UUID
 
 from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.events.worker import EventsWorker
 from prefect.futures import PrefectFuture, wait
+from prefect.logging.handlers import APILogWorker
 from prefect.runtime import flow_run
 from prefect.states import Cancelled
 from prefect.task_runners import ThreadPoolTaskRunner
@@ -64,7 +66,9 @@ class Pipeline:
             self.futures[stage].result()
 
     def _await_records(self) -> None:
-        """Prefect records tasks in the background, and would lose them if the server stopped now."""
+        """Prefect sends logs and records tasks in the background, and would lose them if the server stopped now."""
+        APILogWorker.drain_all(RECORDING_SECONDS)
+        EventsWorker.drain_all(RECORDING_SECONDS)
         if not self.run_id:
             return
         ended = sum(future.state.is_final() for future in self.futures.values())

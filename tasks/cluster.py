@@ -65,6 +65,7 @@ class Cluster:
         if self.address:
             ray.init(self.address, **options)
         else:
+            os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # one process less for each training
             with self._own_home() as home:
                 ray.init("local", include_dashboard=False, _temp_dir=str(home), **options)
         resources = ray.cluster_resources()
@@ -78,8 +79,10 @@ class Cluster:
         """A head node asks the cloud providers' metadata addresses where it is, unless its home holds this file."""
         self._home = Path(tempfile.mkdtemp(prefix="flipdial-", dir="/tmp"))  # short, for the paths of Ray's sockets
         (self._home / "ray_bootstrap_config.yaml").write_text("{}\n")
-        (self._home / ".ray").mkdir()
-        (self._home / ".ray" / "auth_token").write_text(secrets.token_hex(32))  # or Ray announces the one it makes
+        token = self._home / ".ray" / "auth_token"  # Ray would announce one that it made itself
+        token.parent.mkdir(mode=0o700)
+        token.touch(mode=0o600)
+        token.write_text(secrets.token_hex(32))
         home = os.environ.get("HOME", str(Path.home()))
         # Workers keep the new home, and must still find the user's downloads and packages.
         os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", f"{home}/.cache"), "huggingface")))

@@ -21,7 +21,7 @@ def temporary_server() -> Iterator[None]:
     environment = os.environ | {
         "PREFECT_SERVER_API_AUTH_STRING": password,
         "PREFECT_SERVER_UI_ENABLED": "false",
-        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.25",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",  # less is rounded to 0, and takes a whole CPU
     }
     # Requests queue on the socket until the server is ready for them.
     with (

@@ -2,30 +2,36 @@
 
 import threading
 import time
+from dataclasses import dataclass
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 SECONDS_BETWEEN_LINES = 20
+
+
+@dataclass
+class _Bar:
+    id: TaskID
+    started: float
+    done_at_start: int
+    last_line: float
 
 
 class Terminal:
     def __init__(self) -> None:
         # Markup is off because paths and errors hold users' text.
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._bars = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeRemainingColumn(),
-            TextColumn("left  {task.fields[note]}", markup=False),
+        self._display = Progress(
+            TextColumn("  {task.description:<27}", markup=False),
+            BarColumn(bar_width=None),
+            TextColumn("{task.fields[text]}", markup=False),
             console=self._console,
             transient=True,
             refresh_per_second=2,
         )
-        self._shown: dict[str, TaskID] = {}
-        self._last_line: dict[str, float] = {}
+        self._bars: dict[str, _Bar] = {}
         self._lock = threading.Lock()
 
     def say(self, text: str, style: str = "") -> None:
@@ -33,26 +39,31 @@ class Terminal:
 
     def status(self, stage: str, status: str, style: str = "") -> None:
         with self._lock:
-            if stage in self._shown:
-                self._bars.remove_task(self._shown.pop(stage))
-        self.say(f"  {stage:<28}{status}", style)
+            if stage in self._bars:
+                self._display.remove_task(self._bars.pop(stage).id)
+        self.say(f"  {stage:<26}  {status}", style)
 
     def progress(self, stage: str, done: int, total: int, note: str = "") -> None:
+        now = time.monotonic()
         with self._lock:
-            if stage not in self._shown:
-                self._shown[stage] = self._bars.add_task(f"  {stage:<27}", total=total, completed=done, note=note)
-                self._last_line[stage] = time.monotonic() - SECONDS_BETWEEN_LINES / 2
-            self._bars.update(self._shown[stage], completed=done, total=total, note=note)
-            left = next(bar for bar in self._bars.tasks if bar.id == self._shown[stage]).time_remaining
+            if stage not in self._bars:
+                self._bars[stage] = _Bar(
+                    self._display.add_task(stage, text=""), now, done, now - SECONDS_BETWEEN_LINES / 2
+                )
+            bar, text = self._bars[stage], f"{done / total:.0%}"
+            if done > bar.done_at_start:
+                left = (total - done) * (now - bar.started) / (done - bar.done_at_start)
+                text += f", {timedelta(seconds=round(left))} left  {note}".rstrip()
+            self._display.update(bar.id, completed=done, total=total, text=text)
             if self._console.is_terminal:
-                self._bars.start()
-            elif left and time.monotonic() - self._last_line[stage] > SECONDS_BETWEEN_LINES:
-                self._last_line[stage] = time.monotonic()
-                self.say(f"  {stage:<28}{done / total:.0%}, {timedelta(seconds=left)} left  {note}".rstrip())
+                self._display.start()
+            elif done > bar.done_at_start and now - bar.last_line > SECONDS_BETWEEN_LINES:
+                bar.last_line = now
+                self.say(f"  {stage:<26}  {text}")
 
     def close(self) -> None:
         if self._console.is_terminal:
-            self._bars.stop()
+            self._display.stop()
 
     def mute(self) -> None:
         self._console.quiet = True
