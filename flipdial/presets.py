@@ -17,7 +17,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "train": {"epochs": 20, "batch_size": 128, "learning_rate": 0.001},
         "bar8": {"masked_width": 128},
         "bar10": {"masked_width": 128},
-        "evaluate": {"prior_samples": 256},
     },
     "paper": {
         "model": {

@@ -54,6 +54,9 @@ def run(
 
 
 def evaluate(request: Request, models: Sequence[Path]) -> None:
+    for assignment in request.assignments:
+        if not assignment.strip().startswith(("evaluate.", "candidates.", "dev.")):
+            raise UserError(f"--set {assignment}: saved models take only the evaluate, candidates and dev settings.")
     # The first model's dev slice, so that baselines and built candidates are those of the run that trained it.
     dev = ModelCard.load(models[0]).dev
     own = [f"dev.{name}={value}" for name, value in vars(dev).items()]

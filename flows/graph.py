@@ -35,12 +35,11 @@ class Graph:
     stages: list[Stage] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if self.data:
-            files = [self.data.find_dialogues("train"), self.data.dialogues("val"), self.data.dense_annotations("val")]
-            self._dialogues = Source(self.data.path, [file and self.facts.digest(file) for file in files])
-        else:
-            self._dialogues = Source(self._add("scenes", "flipdial.data.scenes", settings=self.settings.scenes))
-        self._tokens = self._add("tokenize", "flipdial.data.splits", data=self._dialogues, dev=self.settings.dev)
+        self._scenes = None if self.data else self._add("scenes", "flipdial.data.scenes", settings=self.settings.scenes)
+        self._train: dict[str, Any] = {}
+        if not self.data or self.data.find_dialogues("train"):
+            self._train["train"] = self._tokenize("train", dev=self.settings.dev)
+        self._tokens = self._tokenize("val", **self._train)
         self._candidates = self._add(
             "candidates", "flipdial.data.candidates", tokens=self._tokens, settings=self.settings.candidates
         )
@@ -52,11 +51,16 @@ class Graph:
         """recipes: each model's variant and settings, by the model's name."""
         settings, precomputed = self.settings, bool(self.data and self.data.has_precomputed_features())
         if self.data:
-            self.data.dialogues("train")
-        vocabulary = self._add("vocab", "flipdial.data.vocabulary", tokens=self._tokens, settings=settings.vocab)
+            self.data.dialogues("train")  # the error, if there is none
+        train = self._train["train"]
+        vocabulary = self._add("vocab", "flipdial.data.vocabulary", tokens=train, settings=settings.vocab)
         file = settings.word2vec.file and self.facts.digest(Path(settings.word2vec.file).expanduser())
         vectors = self._add(
-            "word2vec", "flipdial.data.word2vec", content=file, tokens=self._tokens, settings=settings.word2vec
+            "word2vec",
+            "flipdial.data.word2vec",
+            content=file,
+            tokens=self._tokens if file else train,
+            settings=settings.word2vec,
         )
         upstream = {section: asdict(getattr(settings, section)) for section in ("dev", "vocab", "word2vec")}
 
@@ -76,7 +80,7 @@ class Graph:
                 recipe=recipe,
                 dev=settings.dev,
                 precomputed_features=precomputed,
-                tokens=self._tokens,
+                tokens=train,
                 vocabulary=vocabulary,
                 vectors=vectors,
                 **features,
@@ -96,6 +100,24 @@ class Graph:
             models[name] = card.variant, saved, self._features(card.recipe, card.precomputed_features, splits)
         self._add_results(models, next(iter(models.values()))[1])
 
+    def _files(self, split: str) -> Source:
+        """The data folder, as far as one split's dialogues and annotations go."""
+        if self.data is None:
+            assert self._scenes
+            return Source(self._scenes)
+        files = [self.data.dialogues(split), self.data.dense_annotations(split) if split == "val" else None]
+        return Source(self.data.path, [file and self.facts.digest(file) for file in files])
+
+    def _tokenize(self, split: str, **arguments: Any) -> Stage:
+        return self._add(
+            "tokenize",
+            "flipdial.data.splits",
+            task=f"tokenize_{split}",
+            label=split,
+            data=self._files(split),
+            **arguments,
+        )
+
     def _add_results(self, models: dict[str, tuple[str, Source, dict[str, Any]]], vectors: Source) -> None:
         shared: dict[str, Any] = {"tokens": self._tokens, "candidates": self._candidates, "vectors": vectors}
         scoring: dict[str, Any] = shared | {"settings": self.settings.evaluate}
@@ -105,7 +127,7 @@ class Graph:
             shared[f"evaluation {name}"] = self._add(
                 "evaluate", *modules, label=name, on_ray=True, model=model, **scoring, **features
             )
-        if not self.data or self.data.find_dialogues("train"):
+        if self._train:
             shared["evaluation baselines"] = self._add(
                 "evaluate", "flipdial.evaluation.baselines", task="baselines", label="baselines", **scoring
             )
@@ -116,7 +138,7 @@ class Graph:
             content=list(models),
             title=title,
             split=self.settings.evaluate.split,
-            data=self._dialogues,
+            data=self._files("val"),
             **shared,
         )
 
@@ -129,7 +151,7 @@ class Graph:
             return {"features": made[0]}
 
         # Keyed by the images and not by the dialogues about them, so that editing text extracts nothing.
-        images = self._dialogues
+        images = self._files("val")
         if self.data:
             wanted = {file: self.facts.image_ids(file) for file in map(self.data.dialogues, splits)}
             ids = sorted({image_id for ids in wanted.values() for image_id in ids})

@@ -40,6 +40,8 @@ def _work(stage: Stage, inputs: dict[str, Path], out: Path, services: Services) 
     step = stages.Step(stage.name, stage.label, out, services.cluster, services.tracker, services.terminal)
     with services.cluster.slot() if stage.on_ray and stage.kind != "features" else nullcontext():
         started = time.monotonic()
+        if stage.on_ray:  # its workers take a while to report
+            services.terminal.status(stage.name, "started", "dim")
         try:
             with writing(out):
                 getattr(stages, stage.task)(step, **stage.settings, **stage.context, **inputs)

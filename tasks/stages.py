@@ -40,11 +40,16 @@ def scenes(step: Step, settings: options.SceneSettings) -> None:
     write_scenes(step.out, settings.train, settings.val, settings.seed)
 
 
-def tokenize(step: Step, data: Path, dev: options.DevSettings) -> None:
-    from flipdial.data.splits import tokenize
+def tokenize_train(step: Step, data: Path, dev: options.DevSettings) -> None:
+    from flipdial.data.splits import tokenize_train
 
-    folder = DataFolder(data)
-    tokenize(folder.find_dialogues("train"), folder.dialogues("val"), folder.dense_annotations("val"), dev, step.out)
+    tokenize_train(DataFolder(data).dialogues("train"), dev, step.out)
+
+
+def tokenize_val(step: Step, data: Path, train: Path | None = None) -> None:
+    from flipdial.data.splits import tokenize_val
+
+    tokenize_val(DataFolder(data), train, step.out)
 
 
 def vocab(step: Step, tokens: Path, settings: options.VocabSettings) -> None:

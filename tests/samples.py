@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from flipdial.data.candidates import provide_candidates
 from flipdial.data.dialogues import Dialogues
 from flipdial.data.features import adopt_precomputed
-from flipdial.data.folder import image_ids_in
-from flipdial.data.splits import tokenize
+from flipdial.data.folder import DataFolder, image_ids_in
+from flipdial.data.splits import tokenize_train, tokenize_val
 from flipdial.data.vocabulary import Vocabulary
 from flipdial.data.word2vec import provide_vectors
 from flipdial.settings import DevSettings, Word2VecSettings
@@ -76,7 +76,9 @@ def write_colour_data(folder, train=130, val=20):
 
 def prepare(data, out):
     train, val = data / "visdial_1.0_train.json", data / "visdial_1.0_val.json"
-    tokenize(train, val, data / "visdial_1.0_val_dense_annotations.json", DevSettings(), out)
+    (out / "train").mkdir()
+    tokenize_train(train, DevSettings(), out / "train")
+    tokenize_val(DataFolder(data), out / "train", out)
     Vocabulary.build(Dialogues.load(out, "train"), 5).save(out)
     provide_vectors(out, Word2VecSettings(size=300)).save(out)
     provide_candidates(out, 0, out)

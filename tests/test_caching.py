@@ -19,7 +19,7 @@ from tasks.workspace import Workspace
 
 A, B = {"train a", "evaluate a", "report"}, {"train b", "evaluate b", "report"}
 FEATURES, BASELINES = {"features vgg16 224px"}, {"evaluate baselines"}
-TEXT = {"tokenize", "vocab", "word2vec", "candidates"}
+TEXT = {"tokenize train", "tokenize val", "vocab", "word2vec", "candidates"}
 
 
 class Project:
@@ -84,6 +84,11 @@ def test_dialogue_files_count_by_their_content(project):
     project.edit(file, "a picture", "a pixture")
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert project.to_run() == TEXT | A | B | BASELINES
+
+
+def test_new_val_annotations_retrain_nothing(project):
+    (project.data / "visdial_1.0_val_dense_annotations.json").write_text("[]")
+    assert project.to_run() == {"tokenize val", "candidates", "evaluate a", "evaluate b", "report"} | BASELINES
 
 
 def test_a_changed_image_leaves_the_text_stages_alone(project):

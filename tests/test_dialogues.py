@@ -7,8 +7,8 @@ from samples import save, visdial
 
 from flipdial.data.candidates import build_candidates
 from flipdial.data.dialogues import ABSENT, Dialogues
-from flipdial.data.folder import image_ids_in
-from flipdial.data.splits import read_annotated, tokenize
+from flipdial.data.folder import DataFolder, image_ids_in
+from flipdial.data.splits import read_annotated, tokenize_train, tokenize_val
 from flipdial.data.visdial import read_dialogues
 from flipdial.errors import UserError
 from flipdial.settings import DevSettings
@@ -68,14 +68,15 @@ def test_a_malformed_file_is_named(tmp_path, content, message):
 
 
 def test_an_image_in_both_train_and_val_is_refused(tmp_path):
-    train, val = save(tmp_path / "train.json", visdial(TWO)), save(tmp_path / "val.json", visdial(TWO[1:]))
-    with pytest.raises(UserError, match=r"val\.json: dialog 0 \(image 9\): the image is also in .*train\.json"):
-        tokenize(train, val, None, DevSettings(), tmp_path)
+    tokenize_train(save(tmp_path / "visdial_1.0_train.json", visdial(TWO)), DevSettings(), tmp_path)
+    save(tmp_path / "visdial_1.0_val.json", visdial(TWO))
+    with pytest.raises(UserError, match=r"val\.json: dialog 0 \(image 7\): the image is also in .*train\.json. 2 of 2"):
+        tokenize_val(DataFolder(tmp_path), tmp_path, tmp_path)
 
 
 def test_the_dev_slice_shares_no_image_with_train(tmp_path):
     train = save(tmp_path / "train.json", visdial([(100 + n // 2, "", TWO[0][2]) for n in range(40)]))
-    tokenize(train, save(tmp_path / "val.json", visdial(TWO)), None, DevSettings(share=0.25), tmp_path)
+    tokenize_train(train, DevSettings(share=0.25), tmp_path)
     kept, dev = Dialogues.load(tmp_path, "train"), Dialogues.load(tmp_path, "dev")
     assert (len(kept), len(dev)) == (30, 10)
     assert not set(kept.image_ids) & set(dev.image_ids)

@@ -119,7 +119,7 @@ def test_mlflow_and_prefect_hold_the_run(default_run):
     assert list((workspace / "mlflow").rglob("report.html"))
 
     prefect = workspace / "prefect" / "prefect.db"
-    assert query(prefect, "select state_type, count(*) from task_run group by 1") == [("COMPLETED", 12)]
+    assert query(prefect, "select state_type, count(*) from task_run group by 1") == [("COMPLETED", 13)]
     assert "baseline-constant" in query(prefect, "select data from artifact")[0][0]
 
 
@@ -129,7 +129,7 @@ def test_a_cached_run_loads_nothing_heavy_and_restores_its_folder(default_run, t
     done = subprocess.run(
         [sys.executable, "-P", "-c", code, *SCENES, "--out", tmp_path], cwd=cwd, capture_output=True, text=True
     )
-    assert len(stages(done.stderr, "cached")) == 12
+    assert len(stages(done.stderr, "cached")) == 13
     assert not {"prefect", "ray", "mlflow", "numpy"} & set(done.stdout.split()) or shutil.which("nvidia-smi")
     assert results(tmp_path) == results(next((cwd / "runs").glob("scenes-quick-*")))
 
@@ -164,7 +164,7 @@ def test_an_unreadable_image_fails_the_flow_and_finished_stages_stay_cached(tmp_
     assert "train a" not in failed
     assert query(tmp_path / "runs" / "prefect" / "prefect.db", "select state_type from flow_run") == [("FAILED",)]
     cached = stages(flipdial(*command, "--dry-run", cwd=tmp_path).stderr, "cached")
-    assert cached == {"tokenize", "vocab", "word2vec", "candidates"}
+    assert cached == {"tokenize train", "tokenize val", "vocab", "word2vec", "candidates"}
 
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="two workers need two CPUs")

@@ -19,6 +19,8 @@ from flipdial.models.cvae import Cvae, Units
 from flipdial.models.maps import normalised
 from flipdial.settings import BlockSettings
 
+WHOLE_ROUND = 2  # names a stream of noise, beside those of QUESTION and ANSWER
+
 
 class MaskedLayers(nn.Module):
     """The autoregressive module: masked convolutions along the block's words, laid end to end.
@@ -113,7 +115,7 @@ class BlockModel(Cvae):
         for first in range(0, batch.rounds, self.span):
             so_far = replace(batch, words=words).between(0, first + 1)
             units = self.units(so_far, range(first, first + 1))
-            z = self.prior(units.y).sample(self.writing_noise(so_far, QUESTION, sampling))
+            z = self.prior(units.y).sample(self.writing_noise(so_far, WHOLE_ROUND, sampling))
             blocks.append(self.decode_states(z, units, batch)[:, 0].unflatten(1, (-1, 2))[:, : batch.rounds - first])
             words[:, first : first + self.span] = self.words.most_likely(blocks[-1])
         return Written(words, lambda truth: self.words.cross_entropy(torch.cat(blocks, dim=1), truth))
