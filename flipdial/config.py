@@ -92,7 +92,9 @@ def _parse(value: Any, setting: Field[Any]) -> Any:
         raise ValueError("a single value")
     text = str(value).strip()
     if setting.type is str:
-        return text
+        path = Path(text).expanduser()
+        # Ray's workers run in another directory.
+        return str(path.resolve()) if text and setting.metadata.get("path") and path.exists() else text
     if setting.type is bool:
         if text.lower() not in BOOLEANS:
             raise ValueError("true or false")

@@ -10,13 +10,21 @@ PRESETS: dict[str, dict[str, Any]] = {
         "train": {"epochs": 8, "batch_size": 16, "learning_rate": 0.0015},
         "bar8": {"masked_width": 16},
         "bar10": {"masked_width": 16},
+        "transformer": {"width": 64, "layers": 2, "epochs": 6, "learning_rate": 0.003},
     },
-    "small": {},
+    "small": {"transformer": {"epochs": 3, "learning_rate": 0.004}},
     "full": {
-        "model": {"embedding": 256, "channels": 768, "latent": 64, "dropout": 0.1},
+        "model": {"embedding": 256, "channels": 768, "latent": 64, "dropout": 0.1, "image_components": 768},
         "train": {"epochs": 20, "batch_size": 128, "learning_rate": 0.001},
         "bar8": {"masked_width": 128},
         "bar10": {"masked_width": 128},
+        "transformer": {
+            "base": "HuggingFaceTB/SmolLM2-135M",
+            "encoder": "siglip",
+            "image_tokens": 8,
+            "epochs": 4,
+            "batch_size": 64,
+        },
     },
     "paper": {
         "model": {
@@ -46,6 +54,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "schedule": "constant",
             "weight_decay": 0.0,
             "clip": 0.0,
+            "muon_rate": 0.0,
             "caption_dropout": 0.0,
         },
         "a": {"batch_size": 20},  # the paper's 200 answers

@@ -18,6 +18,11 @@ def at_least(low: float, default: float) -> Any:
     return field(default=default, metadata={"low": low})
 
 
+def on_disk() -> Any:
+    """Text that may name a file or folder, whose content then counts as part of the setting."""
+    return field(default="", metadata={"path": True})
+
+
 def share(default: float) -> Any:
     return field(default=default, metadata={"low": 0, "high": 1})
 
@@ -43,7 +48,7 @@ class VocabSettings:
 
 @dataclass(frozen=True)
 class Word2VecSettings:
-    file: str = ""
+    file: str = on_disk()
     size: int = at_least(1, 300)
     epochs: int = at_least(1, 5)
 
@@ -66,6 +71,8 @@ class TrainSettings:
     max_steps: int = at_least(0, 0)
     batch_size: int = at_least(1, 32)
     learning_rate: float = at_least(0, 0.002)
+    muon_rate: float = at_least(0, 0.015)
+    pretrained_rate: float = at_least(0, 0.0003)
     schedule: Literal["constant", "decay"] = "decay"
     weight_decay: float = at_least(0, 0.05)
     clip: float = at_least(0, 1.0)
@@ -82,6 +89,7 @@ class ModelSettings:
     length: int = at_least(0, 0)
     image_components: int = at_least(1, 128)
     image_dropout: float = share(0.1)
+    temperature: float = at_least(0, 0.7)
 
 
 @dataclass(frozen=True)
@@ -97,12 +105,12 @@ class CvaeSettings(ModelSettings):
     posterior_offset: bool = True
     kl_weight: float = at_least(0, 1.0)
     kl_warmup: float = share(0.3)
-    temperature: float = at_least(0, 0.7)
 
 
 @dataclass(frozen=True)
 class AnswerSettings(CvaeSettings):
     copy: bool = True
+    embedding: int = at_least(1, 128)
     dropout: float = share(0.1)
 
 
@@ -113,6 +121,19 @@ class BlockSettings(CvaeSettings):
     masked_layers: int = at_least(0, 0)
     masked_width: int = at_least(0, 32)
     kl_weight: float = at_least(0, 0.3)
+
+
+@dataclass(frozen=True)
+class TransformerSettings(ModelSettings):
+    base: str = on_disk()
+    length: int = at_least(0, 40)
+    width: int = at_least(2, 128)
+    layers: int = at_least(1, 3)
+    heads: int = at_least(1, 4)
+    image_tokens: int = at_least(1, 2)
+    blind: float = share(0.1)
+    question_weight: float = at_least(0, 0.3)
+    caption_weight: float = at_least(0, 0.1)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,9 @@ workspace_option = click.option(
 data_option = click.option("--data", type=FOLDER, required=True, help="A folder of dialogues and images.")
 out_option = click.option("--out", type=FOLDER, help="This run's own folder. By default, a new one in the workspace.")
 set_option = click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change one setting.")
+caption_option = click.option("--caption", default="", help="What the photo shows.")
+seed_option = click.option("--seed", type=click.IntRange(0), default=0, help="For sampling.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 address_option = click.option(
     "--address", envvar="RAY_ADDRESS", help="A running Ray cluster that has FlipDial and sees the same folders."
 )
@@ -110,7 +113,7 @@ def rank(model: Path, data: Path, split: str, output: Path, protocol: str | None
 @cli.command(epilog="Example: flipdial score ranks.json --data visdial")
 @click.argument("ranks", type=PATH)
 @data_option
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON, with its intervals.")
+@json_option
 def score(ranks: Path, data: Path, as_json: bool) -> None:
     """Score anyone's submission for the val split."""
     from flipdial.data.folder import DataFolder
@@ -119,6 +122,35 @@ def score(ranks: Path, data: Path, as_json: bool) -> None:
 
     row = score_submission(ranks, DataFolder(data))
     click.echo(json.dumps(row)) if as_json else print_results([row])
+
+
+@cli.command(epilog='Example: flipdial ask runs/latest/models/a photo.jpg "is it sunny" "any people" --samples 5')
+@click.argument("folder", metavar="MODEL", type=FOLDER)
+@click.argument("image", type=PATH)
+@click.argument("questions", metavar="QUESTION...", nargs=-1, required=True)
+@caption_option
+@click.option("--samples", type=click.IntRange(0), default=0, help="Also sample this many answers to each question.")
+@seed_option
+@json_option
+def ask(**options: Any) -> None:
+    """Ask a saved model questions about a photo. It remembers the earlier ones."""
+    from flows import talk
+
+    talk.ask(**options)
+
+
+@cli.command(epilog="Example: flipdial imagine runs/latest/models/transformer photo.jpg --samples 3")
+@click.argument("folder", metavar="MODEL", type=FOLDER)
+@click.argument("image", type=PATH)
+@caption_option
+@click.option("--samples", type=click.IntRange(1), default=1, help="How many dialogues.")
+@seed_option
+@json_option
+def imagine(**options: Any) -> None:
+    """Have a saved model write whole dialogues about a photo."""
+    from flows import talk
+
+    talk.imagine(**options)
 
 
 @cli.command(epilog="Example: flipdial scenes --to shapes --train 5000")

@@ -126,6 +126,7 @@ def _carry_out(request: Request, graph: Graph, purpose: str, heading: str) -> No
         return
 
     out.mkdir(parents=True, exist_ok=True)
+    workspace.store.create()
     used = [*plan.folders.values(), *plan.shards(list(plan.folders))]
     workspace.claim(out, used, only=False)
     graph.facts.save()

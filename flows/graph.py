@@ -1,6 +1,6 @@
 """Which stages a command consists of, and what each one reads. Nothing heavy is imported, and nothing is run."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from flipdial.config import Settings
 from flipdial.data.folder import DataFolder, image_stamp
 from flipdial.models.card import ModelCard
 from flipdial.models.registry import VARIANTS
-from flipdial.settings import FeatureSettings, Recipe
+from flipdial.settings import FeatureSettings, ModelSettings, Recipe
 from tasks.fingerprints import FileFacts, code_fingerprint, fingerprint
 from tasks.stage import KINDS, Stage
 from tasks.store import Store, result_files
@@ -54,7 +54,7 @@ class Graph:
             self.data.dialogues("train")  # the error, if there is none
         train = self._train["train"]
         vocabulary = self._add("vocab", "flipdial.data.vocabulary", tokens=train, settings=settings.vocab)
-        file = settings.word2vec.file and self.facts.digest(Path(settings.word2vec.file).expanduser())
+        file = settings.word2vec.file and self.facts.digest(Path(settings.word2vec.file))
         vectors = self._add(
             "word2vec",
             "flipdial.data.word2vec",
@@ -75,6 +75,7 @@ class Graph:
                 VARIANTS[variant].module,
                 label=name,
                 on_ray=True,
+                content=self._named_folders(recipe.model),
                 context={"upstream": upstream},
                 variant=variant,
                 recipe=recipe,
@@ -94,9 +95,7 @@ class Graph:
         splits = ("val",) if self.settings.evaluate.split == "val" else ("train",)
         for name, folder in folders.items():
             card = ModelCard.load(folder)
-            saved = Source(
-                folder.absolute(), [self.facts.digest(file) for file in result_files(folder) if file.is_file()]
-            )
+            saved = Source(folder.absolute(), self._digests(folder))
             models[name] = card.variant, saved, self._features(card.recipe, card.precomputed_features, splits)
         self._add_results(models, next(iter(models.values()))[1])
 
@@ -107,6 +106,14 @@ class Graph:
             return Source(self._scenes)
         files = [self.data.dialogues(split), self.data.dense_annotations(split) if split == "val" else None]
         return Source(self.data.path, [file and self.facts.digest(file) for file in files])
+
+    def _digests(self, folder: Path) -> list[str]:
+        return [self.facts.digest(file) for file in result_files(folder) if file.is_file()]
+
+    def _named_folders(self, settings: ModelSettings) -> list[list[str]]:
+        """The content of the folders that a model's settings name, such as a pretrained base."""
+        names = [getattr(settings, setting.name) for setting in fields(settings) if setting.metadata.get("path")]
+        return [self._digests(Path(name)) for name in names if name and Path(name).is_dir()]
 
     def _tokenize(self, split: str, **arguments: Any) -> Stage:
         return self._add(

@@ -1,5 +1,6 @@
 """The stage store: each result is a folder named by its key, and counts once its marker is there."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +10,9 @@ from filelock import FileLock
 
 from flipdial.errors import UserError
 from flipdial.files import read_json, write_json
-from tasks.stage import Stage
+from tasks.stage import KINDS, Stage
 
+KEY = re.compile("[0-9a-f]{16}(-[0-9a-f]{16})?")
 MARKER = ".finished.json"
 # Where unfinished work waits for the next attempt, and the one thing that is kept from an interrupted one.
 SCRATCH = ".scratch"
@@ -32,7 +34,14 @@ class Store:
         return max(finished, key=lambda folder: (folder / MARKER).stat().st_mtime_ns, default=None)
 
     def everything(self) -> list[Path]:
-        return sorted(folder for folder in self.root.glob("*/*") if folder.is_dir())
+        """Only folders with the store's own kind of name, in case a workspace is also used for other things."""
+        found = (folder for kind in (*KINDS, "shards") for folder in self.root.glob(f"{kind}/*"))
+        return sorted(folder for folder in found if KEY.fullmatch(folder.name))
+
+    def create(self) -> None:
+        self.root.mkdir(parents=True, exist_ok=True)
+        # The standard mark of a cache. It keeps the drawn scenes out of a search for the user's images.
+        (self.root / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
 
 
 def is_finished(folder: Path) -> bool:

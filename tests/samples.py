@@ -18,7 +18,14 @@ from flipdial.data.vocabulary import Vocabulary
 from flipdial.data.word2vec import provide_vectors
 from flipdial.settings import DevSettings, Word2VecSettings
 
-TINY = ["model.embedding=16", "model.channels=32", "model.latent=8", "model.masked_width=8", "train.epochs=2"]
+TINY = [
+    "model.embedding=16",
+    "model.channels=32",
+    "model.latent=8",
+    "model.masked_width=8",
+    "transformer.width=32",
+    "train.epochs=2",
+]
 PUBLISHED_LAYOUT = [
     *("model.layout=maps", "model.channels=4", "model.share_rounds=false", "model.masked_width=0"),
     "train.epochs=1",

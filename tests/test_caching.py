@@ -31,7 +31,7 @@ class Project:
         settings, facts = load_settings("small", None, assignments), fingerprints.FileFacts(self.workspace.file_facts)
         graph = Graph(DataFolder(self.data), settings, self.workspace.store, facts)
         graph.add_training(choose_models(settings, "a,b", [], ablate=False))
-        self.workspace.store.root.mkdir(parents=True, exist_ok=True)
+        self.workspace.store.create()
         facts.save()
         return make_plan(graph.in_order(), self.workspace.store, only, force)
 
@@ -152,6 +152,7 @@ def test_clean_frees_only_what_no_runs_folder_uses_and_nobody_is_writing(project
     for name, plan in (("kept", kept), ("dropped", dropped)):
         (tmp_path / name).mkdir()
         workspace.claim(tmp_path / name, plan.folders.values(), only=True)
+    (workspace.store.root / "train" / "my notes").mkdir()
     assert workspace.clean(dry_run=False) == {}
 
     (tmp_path / "dropped").rmdir()
@@ -161,6 +162,11 @@ def test_clean_frees_only_what_no_runs_folder_uses_and_nobody_is_writing(project
         workspace.clean(dry_run=False)
     assert project.to_run("a.epochs=77") == {"train a", "evaluate a"}
     assert project.to_run() == set()
+
+
+def test_a_workspace_inside_the_data_folder_is_not_searched_for_images(project):
+    shutil.move(project.data / "val", project.workspace.store.root / "val")
+    assert set(DataFolder(project.data.parent).images({3, 4})) == {3}
 
 
 def test_variants_train_side_by_side_when_resources_allow():

@@ -70,7 +70,7 @@ def test_s_w2v_is_the_cosine_of_mean_word_vectors(tmp_path):
     assert np.array_equal(similarity.scores(["up"]), similarity.constant_scores("up"))
 
 
-@pytest.mark.parametrize("variant", ["a", "bar8", None])
+@pytest.mark.parametrize("variant", ["a", "bar8", "transformer", None])
 def test_shuffling_the_candidates_changes_no_score(evaluate, trained, prepared, tmp_path, variant):
     candidates = Candidates.load(prepared, "val")
     order = np.random.default_rng(0).random(candidates.options.shape).argsort(axis=1)
@@ -85,12 +85,13 @@ def test_shuffling_the_candidates_changes_no_score(evaluate, trained, prepared, 
     assert stored(evaluate(model, tmp_path)) == stored(evaluate(model))
 
 
-@pytest.mark.parametrize("variant", ["a", "bar8"])
+@pytest.mark.parametrize("variant", ["a", "bar8", "transformer"])
 def test_every_protocol_gets_a_row_and_every_score_an_interval(evaluate, trained, variant):
     rows = {row["protocol"]: row for row in stored(evaluate(trained(variant).job.out))["rows"]}
     assert tuple(rows) == trained(variant).model.protocols
     for protocol, row in rows.items():
-        two_way = {"ce", "kld", "question_relevance", "dispersion", "distinct_answers", "repeated_questions"}
+        two_way = {"ce", "question_relevance", "distinct_answers", "repeated_questions", "copied_questions"}
+        two_way |= {"kld", "dispersion"} if trained(variant).model.has_latent else set()
         assert set(row["metrics"]) >= (two_way if "two-way" in protocol else {"mr", "mrr", "r1", "r5", "r10", "ndcg"})
         assert row.get("oracle", False) == (protocol == "w2v-recon")
         for name, value in row["metrics"].items():

@@ -72,6 +72,14 @@ def test_vgg_features_are_the_penultimate_layer_of_the_published_weights():
     np.testing.assert_allclose(features[0], hidden.flatten() / hidden.norm(), atol=1e-5)
 
 
+def test_another_encoder_gives_unit_features_that_tell_images_apart():
+    images = [Image.new("RGB", (80, 70), colour) for colour in ("red", "blue", "red")]
+    features = ImageEncoder(FeatureSettings("dinov2", image_size=64), torch.device("cpu"))(images)
+    assert features.shape == (3, 384)
+    assert features[0] @ features[2] == pytest.approx(1, abs=1e-4)
+    assert features[0] @ features[1] < 0.99
+
+
 def adopt(tmp_path, ids, features):
     pq.write_table(pa.table({"image_id": ids, "features": features}), tmp_path / "own.parquet")
     adopt_precomputed(tmp_path / "own.parquet", {tmp_path / "val.json": [1, 2]}, tmp_path)

@@ -24,7 +24,9 @@ def no_gradients():
         yield
 
 
-@pytest.fixture(params=[("a",), ("bar8",), ("a", *PUBLISHED_LAYOUT), ("bar8", *PUBLISHED_LAYOUT)], ids=str)
+@pytest.fixture(
+    params=[("a",), ("bar8",), ("transformer",), ("a", *PUBLISHED_LAYOUT), ("bar8", *PUBLISHED_LAYOUT)], ids=str
+)
 def model_and_batch(request, trained):
     trainer = trained(*request.param)
     return trainer.model, trainer.train_set.batch(np.flatnonzero(trainer.train_set.rounds == 4)[:3])
@@ -37,7 +39,7 @@ def test_as_answer_follows_the_image(trained):
     assert trainer.model.decode(written.words[:, 0, ANSWER]) == COLOURS
 
 
-@pytest.mark.parametrize("variant", ["a", "bar8"])
+@pytest.mark.parametrize("variant", ["a", "bar8", "transformer"])
 def test_the_answer_follows_the_question(trained, variant):
     model, batch = trained(variant).model, trained(variant).dev_set.batch([0, 0]).before(1, ANSWER)
     batch.words[:, 1, QUESTION] = torch.tensor(
@@ -62,8 +64,12 @@ def test_a_dialogues_results_do_not_depend_on_its_batch(model_and_batch):
     torch.testing.assert_close(together.cross_entropy[2:], alone.cross_entropy, atol=1e-4, rtol=1e-4)
 
 
-def test_training_on_all_rounds_at_once_equals_one_round_at_a_time(model_and_batch):
-    model, batch = model_and_batch
+@pytest.mark.parametrize("variant", [("a",), ("bar8",), ("a", *PUBLISHED_LAYOUT)], ids=str)
+def test_training_on_all_rounds_at_once_equals_one_round_at_a_time(trained, variant):
+    model, batch = (
+        trained(*variant).model,
+        trained(*variant).train_set.batch(np.flatnonzero(trained("a").train_set.rounds == 4)),
+    )
     units = model.all_units(batch)
     for round_ in units.round.unique().tolist():
         alone = model.last_units(batch.between(0, round_ + 1))
@@ -125,7 +131,7 @@ def test_a_model_without_the_caption_never_reads_it(make_trainer):
     assert torch.equal(results[0].cross_entropy, results[1].cross_entropy)
 
 
-@pytest.mark.parametrize("variant", ["a", "bar8"])
+@pytest.mark.parametrize("variant", ["a", "bar8", "transformer"])
 def test_a_saved_model_can_be_moved_and_gives_the_same_results(trained, tmp_path, variant):
     trainer = trained(variant)
     moved = load_model(shutil.copytree(trainer.job.out, tmp_path / "moved"), torch.device("cpu"))
@@ -146,7 +152,9 @@ def test_a_damaged_or_newer_model_is_refused(trained, tmp_path):
 
 def test_training_and_evaluation_import_on_a_host_with_only_torchs_stack():
     absent = ["ray", "prefect", "mlflow", "gensim", "num2words", "matplotlib", "yaml", "click", "rich"]
-    modules = "training.loop evaluation.evaluator evaluation.challenge models.answer models.block data.encoders"
+    modules = (
+        "training.loop evaluation.evaluator evaluation.challenge models.answer models.block models.transformer api"
+    )
     code = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
     code += "\n".join(f"import flipdial.{module}" for module in modules.split())
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

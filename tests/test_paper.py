@@ -67,7 +67,7 @@ def test_the_published_training_settings(make_trainer):
     assert recipes["b"].train.epochs == 150
     trainer = make_trainer("b", preset="paper")
     adam = torch.optim.Adam(trainer.model.parameters()).defaults
-    for group in trainer.optimiser.param_groups:
+    for group in trainer.optimisers[0].param_groups:
         assert all(group[name] == adam[name] for name in ("lr", "betas", "eps", "weight_decay"))
 
     for epoch, weight in [(0, 0), (50, 0.5), (100, 1), (149, 1)]:

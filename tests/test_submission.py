@@ -25,7 +25,9 @@ def perfect(data):
     return entries
 
 
-@pytest.mark.parametrize(("variant", "protocol"), [("a", None), ("a", "elbo"), ("a", "w2v"), ("bar8", None)])
+@pytest.mark.parametrize(
+    ("variant", "protocol"), [("a", None), ("a", "elbo"), ("a", "w2v"), ("bar8", None), ("transformer", "calibrated")]
+)
 def test_the_test_split_ranks_as_val_does_without_the_answer_or_the_options_order(
     trained, data, tmp_path, variant, protocol
 ):

@@ -20,10 +20,11 @@ class StopAtCheckpoint(Observer):
             raise KeyboardInterrupt
 
 
+@pytest.mark.parametrize("variant", ["bar8", "transformer"])
 @pytest.mark.parametrize("checkpoints", [2, 3], ids=["between epochs", "within an epoch"])
-def test_a_resumed_training_ends_with_the_same_weights(make_trainer, tmp_path, checkpoints):
+def test_a_resumed_training_ends_with_the_same_weights(make_trainer, tmp_path, checkpoints, variant):
     whole, stopped, resumed = (
-        make_trainer("bar8", "train.batch_size=8", "train.checkpoint_seconds=0") for _ in range(3)
+        make_trainer(variant, "train.batch_size=8", "train.checkpoint_seconds=0") for _ in range(3)
     )
     whole.run(Observer())
     with pytest.raises(KeyboardInterrupt):

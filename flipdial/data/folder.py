@@ -44,7 +44,7 @@ class DataFolder:
         found: dict[int, Path] = {}
         visited: set[str] = set()
         for parent, folders, names in os.walk(self.path, followlinks=True):
-            if (real := os.path.realpath(parent)) in visited:
+            if (real := os.path.realpath(parent)) in visited or "CACHEDIR.TAG" in names:
                 folders.clear()
                 continue
             visited.add(real)

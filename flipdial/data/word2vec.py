@@ -17,7 +17,7 @@ def provide_vectors(tokens: Path, settings: Word2VecSettings) -> WordVectors:
         return train_vectors(Dialogues.load(tokens, "train"), settings)
     # Every split's words, since nothing is learnt here and a word without a vector could not be compared.
     tables = [*tokens.glob("*.sentences.parquet"), *tokens.glob("*.options.parquet")]
-    return load_vectors(Path(settings.file).expanduser(), (words for t in tables for words in Sentences.load(t).words))
+    return load_vectors(Path(settings.file), (words for t in tables for words in Sentences.load(t).words))
 
 
 def train_vectors(train: Dialogues, settings: Word2VecSettings) -> WordVectors:

@@ -36,8 +36,7 @@ def rank_split(
     corpus = model.corpus(
         dialogues, _features(ModelCard.load(model_folder), folder, split, dialogues.image_ids, progress)
     )
-    settings, done = EvaluateSettings(), 0
-    sampling = Sampling(settings.seed, settings.prior_samples, settings.posterior_samples)
+    sampling, done = Sampling.of(EvaluateSettings()), 0
 
     def advance(count: int) -> None:
         nonlocal done

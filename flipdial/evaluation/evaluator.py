@@ -39,7 +39,7 @@ class Evaluator:
         self.candidates = Candidates.load(job.candidates, job.settings.split)
         self.vectors = WordVectors.load(job.vectors)
         self.similarity = Similarity(self.candidates, self.vectors)
-        self.sampling = Sampling(job.settings.seed, job.settings.prior_samples, job.settings.posterior_samples)
+        self.sampling = Sampling.of(job.settings)
         self.examples: dict[str, list[Any]] = {}
 
     def run(self) -> None:

@@ -17,6 +17,7 @@ PROTOCOLS = {
     "lw": Protocol("likelihood", "likelihood weighting"),
     "elbo": Protocol("likelihood", "ELBO"),
     "likelihood": Protocol("likelihood", "likelihood"),
+    "calibrated": Protocol("likelihood", "calibrated likelihood"),
     "w2v": Protocol("w2v", "generating"),
     "w2v-recon": Protocol("w2v", "reconstructing", oracle=True),
     "w2v-true-history": Protocol("w2v", "true history, d–qa"),

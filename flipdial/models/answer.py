@@ -76,7 +76,9 @@ class AnswerModel(Cvae):
         units = self.last_units(batch)
         prior, question = self.prior(units.y), batch.words[:, -1, QUESTION]
         if protocol == "lw":
-            z = prior.sample(sampling.normal(question, sampling.prior_samples, self.settings.latent))
+            noise = sampling.normal(question, (sampling.prior_samples + 1) // 2, self.settings.latent)
+            # Mirrored pairs, which take much of the luck out of whether "yes" or "no" draws more samples.
+            z = prior.sample(torch.cat([noise, -noise], dim=1)[:, : sampling.prior_samples])
             return self.words.log_likelihood(self.decode_states(z, units, batch)[:, :, 0], options)
 
         # The ELBO, from one sample whose noise all options share, so that luck favours none of them.

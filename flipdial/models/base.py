@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 from flipdial.data.batches import Batch, Corpus, Shape, measure_shape
 from flipdial.data.dialogues import Dialogues, Sentences
 from flipdial.data.vectors import WordVectors
-from flipdial.data.vocabulary import Vocabulary
+from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.errors import UserError
 from flipdial.models.gaussian import Gaussian
-from flipdial.settings import ModelSettings
+from flipdial.models.whiten import Whiten
+from flipdial.settings import EvaluateSettings, ModelSettings
 
 
 class Loss(NamedTuple):
@@ -43,6 +45,11 @@ class Sampling:
     seed: int = 0
     prior_samples: int = 1
     posterior_samples: int = 1
+    greedy: bool = False
+
+    @classmethod
+    def of(cls, settings: EvaluateSettings) -> "Sampling":
+        return cls(settings.seed, settings.prior_samples, settings.posterior_samples)
 
     def normal(self, keys: Tensor, *shape: int) -> Tensor:
         """Standard normal noise, (rows, *shape), one stream for each row of the whole numbers in `keys`."""
@@ -55,7 +62,7 @@ class Sampling:
     def for_writing(self, batch: Batch, slot: int, *shape: int) -> Tensor:
         """Noise for one slot of the batch's last round."""
         place = batch.seeds.new_tensor([batch.rounds, slot]).expand(len(batch), 2)
-        return self.normal(torch.column_stack([batch.seeds, place]), *shape)
+        return self.normal(torch.column_stack([batch.seeds, place]), *shape) * (not self.greedy)
 
 
 class DialogueModel(nn.Module):
@@ -64,6 +71,8 @@ class DialogueModel(nn.Module):
     # The evaluation protocols that the model supports. The first ranks by default.
     protocols: ClassVar[tuple[str, ...]]
     has_latent: ClassVar[bool] = False
+    writes_captions: ClassVar[bool] = False
+    asks_blind: ClassVar[bool] = False  # whether it takes NaN features for no image
 
     def __init__(self, settings: Any, shape: Shape, vocabulary: Vocabulary, vectors: WordVectors) -> None:
         super().__init__()
@@ -75,6 +84,16 @@ class DialogueModel(nn.Module):
     ) -> "DialogueModel":
         lengths = np.array([len(words.split()) for words in train.sentences.words])
         return cls(settings, measure_shape(train, lengths, settings.length, features), vocabulary, vectors)
+
+    @classmethod
+    def from_folder(
+        cls, settings: Any, shape: Shape, vocabulary: Vocabulary, vectors: WordVectors, folder: Path
+    ) -> "DialogueModel":
+        """A model that is ready for the weights in a saved folder."""
+        return cls(settings, shape, vocabulary, vectors)
+
+    def save_extras(self, folder: Path) -> None:
+        """Save whatever else `from_folder` needs."""
 
     @property
     def device(self) -> torch.device:
@@ -96,6 +115,23 @@ class DialogueModel(nn.Module):
 
     def fit_statistics(self, train: Corpus) -> None:
         """Take from the training data whatever is set once, before the first step."""
+        for module in self.modules():
+            if isinstance(module, Whiten):
+                module.fit(train.features)
+
+    def fit_to_dev(self, dev: Corpus) -> None:
+        """Choose on the dev slice whatever is set once, after the last step."""
+
+    def pretrained_parameters(self) -> list[nn.Parameter]:
+        """Those that learn at `train.pretrained_rate`."""
+        return []
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """Those that Muon may optimise."""
+        return []
+
+    def visible_caption(self, batch: Batch) -> Tensor:
+        return batch.caption if self.settings.caption else torch.full_like(batch.caption, PAD)
 
     def forward(self, batch: Batch, progress: float) -> Loss:
         """The loss when training is `progress` of the way through."""
@@ -118,6 +154,10 @@ class DialogueModel(nn.Module):
 
     def imagine(self, batch: Batch, sampling: Sampling) -> Written:
         """Whole dialogues in place of the batch's blank ones, from the prior alone."""
+        raise NotImplementedError
+
+    def describe(self, batch: Batch, sampling: Sampling) -> Tensor:
+        """A caption for each image, (dialogues, caption length)."""
         raise NotImplementedError
 
     def latents(self, batch: Batch) -> tuple[Gaussian, Gaussian, Tensor]:

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flipdial.data.batches import ANSWER, Batch, Corpus, Shape
+from flipdial.data.batches import ANSWER, Batch, Shape
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.models import maps, vectors
 from flipdial.models.base import DialogueModel, Loss, Sampling
 from flipdial.models.gaussian import Gaussian
 from flipdial.models.layout import Layout
-from flipdial.models.whiten import Whiten
 from flipdial.models.words import TiedWords
 from flipdial.settings import CvaeSettings
 
@@ -65,14 +64,6 @@ class Cvae(DialogueModel):
         self.encoder = layout.Sentences(settings, entries, settings.embedding, grounded=True)
         self.posterior_network = layout.Latent(settings, 2)
         self.decoder = layout.Decoder(settings, entries, shape.length)
-
-    def fit_statistics(self, train: Corpus) -> None:
-        for module in self.modules():
-            if isinstance(module, Whiten):
-                module.fit(train.features)
-
-    def visible_caption(self, batch: Batch) -> Tensor:
-        return batch.caption if self.settings.caption else torch.full_like(batch.caption, PAD)
 
     def condition(self, batch: Batch, counts: Tensor) -> Tensor:
         """y after each count of entries of each dialogue: (dialogues × counts, ...)."""

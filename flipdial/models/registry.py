@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from flipdial.settings import AnswerSettings, BlockSettings, ModelSettings
+from flipdial.settings import AnswerSettings, BlockSettings, ModelSettings, TransformerSettings
 
 
 @dataclass(frozen=True)
@@ -22,4 +22,5 @@ VARIANTS = {
     "b": Variant("flipdial.models.block", "BlockModel", BlockSettings()),
     "bar8": Variant("flipdial.models.block", "BlockModel", BlockSettings(masked_layers=8)),
     "bar10": Variant("flipdial.models.block", "BlockModel", BlockSettings(masked_layers=10)),
+    "transformer": Variant("flipdial.models.transformer", "TransformerModel", TransformerSettings()),
 }

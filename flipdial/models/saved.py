@@ -23,14 +23,19 @@ def save_model(model: DialogueModel, card: ModelCard, folder: Path) -> None:
     save_weights(model, str(folder / WEIGHTS))
     model.vocabulary.save(folder)
     model.vectors.save(folder)
+    model.save_extras(folder)
     card.save(folder)
 
 
 def load_model(folder: Path, device: torch.device) -> DialogueModel:
     card = ModelCard.load(folder)
     try:
-        model: DialogueModel = VARIANTS[card.variant].model_class()(
-            card.recipe.model, Shape(**card.shape), Vocabulary.load(folder), WordVectors.load(folder)
+        model: DialogueModel = (
+            VARIANTS[card.variant]
+            .model_class()
+            .from_folder(
+                card.recipe.model, Shape(**card.shape), Vocabulary.load(folder), WordVectors.load(folder), folder
+            )
         )
         load_weights(model, folder / WEIGHTS)
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:

@@ -8,6 +8,16 @@ from flipdial.data.vocabulary import PAD, UNKNOWN
 from flipdial.models.softmax import chunks, log_probabilities, total_cross_entropy
 
 
+def up_to_first_pad(sentences: Tensor) -> Tensor:
+    """True for a sentence's words and for the pad that ends it."""
+    return pad(sentences[..., :-1] != PAD, (1, 0), value=True)
+
+
+def log_frequencies(words: Tensor, vocabulary: int) -> Tensor:
+    counts = torch.bincount(words, minlength=vocabulary) + 1
+    return (counts / counts.sum()).log()
+
+
 class TiedWords(nn.Module):
     """States are (..., length, embedding) and sentences (..., length).
 
@@ -25,14 +35,11 @@ class TiedWords(nn.Module):
         return nn.functional.embedding(sentences, self.weight) * float(self.weight.shape[1] ** 0.5)
 
     def scored(self, sentences: Tensor) -> Tensor:
-        if self.score_padding:
-            return torch.ones_like(sentences, dtype=torch.bool)
-        return pad(sentences[..., :-1] != PAD, (1, 0), value=True)
+        return torch.ones_like(sentences, dtype=torch.bool) if self.score_padding else up_to_first_pad(sentences)
 
     @torch.no_grad()
     def start_at_frequencies(self, sentences: Tensor) -> None:
-        counts = torch.bincount(sentences[self.scored(sentences)], minlength=len(self.bias)) + 1
-        self.bias.copy_((counts / counts.sum()).log())
+        self.bias.copy_(log_frequencies(sentences[self.scored(sentences)], len(self.bias)))
 
     def total_cross_entropy(self, states: Tensor, sentences: Tensor) -> Tensor:
         scored = self.scored(sentences).flatten().nonzero()[:, 0]

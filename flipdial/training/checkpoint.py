@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 FILE = "state.safetensors"
 
@@ -23,8 +23,10 @@ class TrainingState:
     best: dict[str, Tensor] = field(default_factory=dict)
 
 
-def save_checkpoint(folder: Path, state: TrainingState, model: nn.Module, optimiser: torch.optim.Optimizer) -> None:
-    groups = {"model": model.state_dict(), "best": state.best, **optimiser.state_dict()["state"]}
+def save_checkpoint(folder: Path, state: TrainingState, model: nn.Module, optimisers: list[Optimizer]) -> None:
+    groups = {"model": model.state_dict(), "best": state.best}
+    for number, optimiser in enumerate(optimisers):
+        groups |= {f"{number}.{index}": values for index, values in optimiser.state_dict()["state"].items()}
     tensors = {
         f"{group}/{name}": value.to("cpu", copy=True).contiguous()
         for group, values in groups.items()
@@ -33,7 +35,7 @@ def save_checkpoint(folder: Path, state: TrainingState, model: nn.Module, optimi
     save_file(tensors, folder / FILE, {"state": json.dumps(vars(state) | {"best": {}})})
 
 
-def load_checkpoint(folder: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> TrainingState:
+def load_checkpoint(folder: Path, model: nn.Module, optimisers: list[Optimizer]) -> TrainingState:
     groups: dict[str, dict[str, Tensor]] = {"best": {}}
     with safe_open(folder / FILE, "pt") as stored:
         state = TrainingState(**json.loads(stored.metadata()["state"]))
@@ -42,5 +44,7 @@ def load_checkpoint(folder: Path, model: nn.Module, optimiser: torch.optim.Optim
             groups.setdefault(group, {})[name] = stored.get_tensor(key).clone()
     model.load_state_dict(groups.pop("model"))
     state.best = groups.pop("best")
-    optimiser.load_state_dict(optimiser.state_dict() | {"state": {int(index): groups[index] for index in groups}})
+    for number, optimiser in enumerate(optimisers):
+        own = {int(group.split(".")[1]): groups[group] for group in groups if group.startswith(f"{number}.")}
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": own})
     return state

@@ -24,7 +24,7 @@ from flipdial.models.registry import VARIANTS
 from flipdial.models.saved import save_model
 from flipdial.training.checkpoint import TrainingState, load_checkpoint, save_checkpoint
 from flipdial.training.job import TrainingJob
-from flipdial.training.optimiser import build_optimiser, learning_rate
+from flipdial.training.optimiser import build_optimisers, schedule
 
 NORM_BATCHES = 16
 STEPS_BETWEEN_LOOKS = 10
@@ -72,7 +72,7 @@ class Trainer:
         self.dev_set = self.model.corpus(dev, features[len(train) :])
         self.model.fit_statistics(self.train_set)
         self.parallel = DistributedDataParallel(self.model, broadcast_buffers=False) if self.workers > 1 else self.model
-        self.optimiser = build_optimiser(self.model, self.settings)
+        self.optimisers = build_optimisers(self.model, self.settings)
         self.state = TrainingState()
 
         batches = self._batches(0)
@@ -85,7 +85,7 @@ class Trainer:
         self.steps = min(self.settings.epochs * len(batches), self.settings.max_steps or 2**63)
 
     def resume(self, checkpoint: Path) -> None:
-        self.state = load_checkpoint(checkpoint, self.model, self.optimiser)
+        self.state = load_checkpoint(checkpoint, self.model, self.optimisers)
 
     def run(self, observer: Observer) -> None:
         """Train to the end, and save the weights that did best on the dev set."""
@@ -101,10 +101,11 @@ class Trainer:
                 observer.progress(state.step, self.steps, state.curves)
                 overdue = time.monotonic() - checkpointed > self.settings.checkpoint_seconds
                 if epoch_over or self._summed(torch.tensor(float(overdue), device=self.device)):
-                    observer.checkpoint(lambda folder: save_checkpoint(folder, state, self.model, self.optimiser))
+                    observer.checkpoint(lambda folder: save_checkpoint(folder, state, self.model, self.optimisers))
                     checkpointed = time.monotonic()
         self.model.load_state_dict(state.best)
         if self.rank == 0:
+            self.model.eval().fit_to_dev(self.dev_set)
             save_model(self.model, self._card(), self.job.out)
 
     def step(self, rows: np.ndarray) -> Tensor:
@@ -116,14 +117,14 @@ class Trainer:
         batch = self._without_some_captions(self._share(self.train_set, rows))
         self.parallel.train()
         loss: Loss = self.parallel(batch, self.state.step / self.steps)
-        self.optimiser.zero_grad()
+        self.model.zero_grad()
         # The mean over the whole batch's rounds, given that the workers' gradients are averaged.
         (loss.objective * self.workers / self.train_set.rounds[rows].sum().item()).backward()
         if self.settings.clip:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip)
-        for group in self.optimiser.param_groups:
-            group["lr"] = learning_rate(self.settings, self.state.step, self.steps)
-        self.optimiser.step()
+        for optimiser in self.optimisers:
+            schedule(optimiser, self.settings, self.state.step, self.steps)
+            optimiser.step()
         self.state.step += 1
         return _sums(loss, batch)
 

@@ -1,24 +1,62 @@
-"""The optimiser and its learning rate over time."""
+"""The optimisers and their learning rates over time."""
+
+from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from flipdial.models.base import DialogueModel
 from flipdial.settings import TrainSettings
 
 WARMUP, DECAY = 0.03, 0.6
 
 
-def build_optimiser(model: nn.Module, settings: TrainSettings) -> torch.optim.Optimizer:
-    """AdamW, which with no weight decay is the paper's Adam. Biases and gains are never decayed."""
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=settings.learning_rate, fused=True)
+class Muon(torch.optim.Optimizer):
+    """Momentum, made orthogonal before each step (Jordan et al., 2024).
+
+    torch's own Muon always works in bfloat16, which is far too slow on CPUs without it.
+    """
+
+    MOMENTUM, ITERATIONS, COEFFICIENTS = 0.95, 5, (3.4445, -4.775, 2.0315)
+
+    def __init__(self, matrices: Iterable[nn.Parameter], lr: float, weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for matrix in group["params"]:
+            momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
+            direction = matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - self.MOMENTUM), self.MOMENTUM)
+            tallness = max(1, matrix.shape[0] / matrix.shape[1])
+            update = self._orthogonal(direction.T).T if tallness > 1 else self._orthogonal(direction)
+            matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"] * tallness**0.5)
+
+    def _orthogonal(self, wide: Tensor) -> Tensor:
+        a, b, c = self.COEFFICIENTS
+        wide = wide / wide.norm().clamp(min=1e-7)
+        for _ in range(self.ITERATIONS):
+            gram = wide @ wide.T
+            wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
+        return wide
 
 
-def learning_rate(settings: TrainSettings, step: int, steps: int) -> float:
-    """Constant, or a short warm-up, a plateau, and a straight fall to zero."""
-    if settings.schedule == "constant":
-        return settings.learning_rate
-    return settings.learning_rate * min(1.0, (step + 1) / (WARMUP * steps), (steps - step) / (DECAY * steps))
+def build_optimisers(model: DialogueModel, settings: TrainSettings) -> list[torch.optim.Optimizer]:
+    """AdamW, which with no weight decay is the paper's Adam, and Muon for the matrices that a model offers it."""
+    hidden, pretrained = model.hidden_matrices() if settings.muon_rate else [], set(model.pretrained_parameters())
+    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for parameter in model.parameters():
+        if parameter not in set(hidden):
+            rate = settings.pretrained_rate if parameter in pretrained else settings.learning_rate
+            groups.setdefault((rate, settings.weight_decay * (parameter.ndim > 1)), []).append(parameter)
+    adam = torch.optim.AdamW(
+        [{"params": p, "lr": lr, "weight_decay": decay} for (lr, decay), p in groups.items()], fused=True
+    )
+    return [adam, Muon(hidden, settings.muon_rate, settings.weight_decay)] if hidden else [adam]
+
+
+def schedule(optimiser: torch.optim.Optimizer, settings: TrainSettings, step: int, steps: int) -> None:
+    """Set this step's rates: constant, or a short warm-up, a plateau, and a straight fall to zero."""
+    factor = min(1.0, (step + 1) / (WARMUP * steps), (steps - step) / (DECAY * steps))
+    for group in optimiser.param_groups:
+        group["lr"] = group.setdefault("initial_lr", group["lr"]) * (1.0 if settings.schedule == "constant" else factor)

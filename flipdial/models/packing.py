@@ -1,0 +1,80 @@
+"""Dialogues as one sequence without padding, and candidate answers as a tree of their prefixes."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from flipdial.data.batches import Batch
+from flipdial.data.vocabulary import PAD
+
+CAPTION_ROLE, QUESTION_ROLE, ANSWER_ROLE = range(3)
+
+
+class Packed(NamedTuple):
+    """The caption, questions and answers end to end. Each sentence takes a marker's position, then its words'.
+
+    words: (dialogues, positions), PAD at a marker. targets: the next word, PAD after a sentence's last.
+    roles: which kind of sentence each position is in. real: false after a dialogue's end.
+    markers: (dialogues, 1 + 2 × rounds), the position of each sentence's marker.
+    """
+
+    words: Tensor
+    targets: Tensor
+    roles: Tensor
+    real: Tensor
+    markers: Tensor
+
+
+def sentence_number(round_: Any, slot: int) -> Any:
+    return 1 + 2 * round_ + slot
+
+
+def pack(batch: Batch) -> Packed:
+    length = max(batch.caption.shape[-1], batch.words.shape[-1])
+    parts = (batch.caption[:, None], batch.words.flatten(1, 2))
+    sentences = torch.cat([pad(part, (0, length - part.shape[-1]), value=PAD) for part in parts], dim=1)
+    present = pad(batch.present.repeat_interleave(2, dim=1), (1, 0), value=True)
+    kept = pad(sentences != PAD, (1, 0), value=True) & present[..., None]
+    sizes = kept.sum(dim=2)
+    real = torch.arange(int(sizes.sum(dim=1).max()), device=kept.device) < sizes.sum(dim=1, keepdim=True)
+    roles = sentences.new_tensor([CAPTION_ROLE, *[QUESTION_ROLE, ANSWER_ROLE] * batch.rounds])[:, None].expand_as(kept)
+
+    def packed(values: Tensor) -> Tensor:
+        return values.new_zeros(real.shape).masked_scatter(real, values[kept])
+
+    words, targets = (packed(pad(sentences, ends, value=PAD)) for ends in ((1, 0), (0, 1)))
+    return Packed(words, targets, packed(roles), real, sizes.cumsum(dim=1) - sizes)
+
+
+class PrefixTree(NamedTuple):
+    """One node for each distinct prefix of a row's options.
+
+    words, depths: (rows, nodes), a node's last word and how many come before it.
+    sees: (rows, nodes, nodes), a node's ancestors and itself.
+    parents: (rows, options, length + 1), the node that predicts each word, or -1 for the empty prefix.
+    """
+
+    words: Tensor
+    depths: Tensor
+    sees: Tensor
+    parents: Tensor
+
+
+def prefix_tree(options: Tensor) -> PrefixTree:
+    """options: (rows, options, length)"""
+    _, count, length = options.shape
+    # A prefix's node belongs to the first option that has it.
+    owner = (options[:, :, None] == options[:, None]).cummin(dim=3).values.byte().argmax(dim=2)
+    is_node = ((owner == torch.arange(count, device=options.device)[:, None]) & (options != PAD)).flatten(1)
+    node = (is_node.cumsum(dim=1) - 1).view_as(options).gather(1, owner)
+
+    size = max(1, int(is_node.sum(dim=1).max()))
+    cells = (~is_node).byte().argsort(dim=1, stable=True)[:, :size]
+    option, depths = cells // length, cells % length
+    paths = node.gather(1, option[..., None].expand(-1, -1, length))
+    numbers = torch.arange(size, device=options.device)
+    on_path = paths.gather(2, depths[:, None].expand(-1, size, -1)) == numbers
+    sees = on_path & (depths[:, None] <= depths[..., None])
+    return PrefixTree(options.flatten(1).gather(1, cells), depths, sees, pad(node, (1, 0), value=-1))
