@@ -12,7 +12,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "bar10": {"masked_width": 16},
         "transformer": {"width": 64, "layers": 2, "epochs": 6, "learning_rate": 0.003},
     },
-    "small": {"transformer": {"epochs": 3, "learning_rate": 0.004}},
+    "small": {"a": {"epochs": 4}, "transformer": {"epochs": 2, "learning_rate": 0.004}},
     "full": {
         "model": {"embedding": 256, "channels": 768, "latent": 64, "dropout": 0.1, "image_components": 768},
         "train": {"epochs": 20, "batch_size": 128, "learning_rate": 0.001},

@@ -67,7 +67,7 @@ class FeatureSettings:
 @dataclass(frozen=True)
 class TrainSettings:
     seed: int = at_least(0, 0)
-    epochs: int = at_least(1, 4)
+    epochs: int = at_least(1, 3)
     max_steps: int = at_least(0, 0)
     batch_size: int = at_least(1, 32)
     learning_rate: float = at_least(0, 0.002)
@@ -103,13 +103,13 @@ class CvaeSettings(ModelSettings):
     score_padding: bool = False
     frequency_bias: bool = True
     posterior_offset: bool = True
+    copy: bool = True
     kl_weight: float = at_least(0, 1.0)
     kl_warmup: float = share(0.3)
 
 
 @dataclass(frozen=True)
 class AnswerSettings(CvaeSettings):
-    copy: bool = True
     embedding: int = at_least(1, 128)
     dropout: float = share(0.1)
 

@@ -99,8 +99,8 @@ def test_a_changed_image_leaves_the_text_stages_alone(project):
 @pytest.mark.parametrize(
     ("file", "old", "new", "expected"),
     [
-        ("models/answer.py", "WIDTH = 32", "WIDTH = 31", A),
-        ("models/answer.py", "WIDTH = 32", "WIDTH = 32  # why", set()),
+        ("models/answer.py", "entries=1", "entries=2", A),
+        ("models/answer.py", "class AnswerModel(Cvae):", "class AnswerModel(Cvae):  # why", set()),
         ("models/answer.py", "Model A:", "The model A:", set()),
         ("models/gaussian.py", "20.0", "21.0", A | B),
         ("evaluation/report.html.j2", "Training", "Learning", {"report"}),
@@ -123,7 +123,7 @@ def test_only_names_the_stage_that_is_missing(project):
 
 
 def test_only_takes_results_of_older_code_without_passing_them_off_as_current(project):
-    project.edit(project.library / "models/answer.py", "WIDTH = 32", "WIDTH = 31")
+    project.edit(project.library / "models/answer.py", "entries=1", "entries=2")
     plan = project.plan(only="evaluate")
     assert [stage.name for stage in plan.by_older_code] == ["train a"]
     assert [stage.name for stage in plan.to_run] == ["evaluate a"]

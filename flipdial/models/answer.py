@@ -4,50 +4,26 @@ Its decoder never sees the answer, so one decoding of a latent sample scores eve
 """
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch import Tensor
+from torch.nn.functional import pad
 
 from flipdial.data.batches import ANSWER, QUESTION, Batch, Corpus, Shape
 from flipdial.data.dialogues import ABSENT
 from flipdial.data.vectors import WordVectors
-from flipdial.data.vocabulary import PAD, Vocabulary
+from flipdial.data.vocabulary import Vocabulary
 from flipdial.models.base import Sampling, Written
 from flipdial.models.cvae import Cvae, Units
 from flipdial.models.gaussian import Gaussian
-from flipdial.settings import AnswerSettings
-
-
-class Copy(nn.Module):
-    """Lets each position add the embedding of a word of the question or caption to its state.
-
-    Embeddings are tied, so that raises the word's probability: "day or night?" suggests "day".
-    """
-
-    WIDTH = 32
-
-    def __init__(self, embedding: int) -> None:
-        super().__init__()
-        self.query = nn.Linear(embedding, self.WIDTH + 1)
-        self.keys = nn.ModuleList(nn.Conv1d(embedding, self.WIDTH, 3, padding=1) for _ in ("question", "caption"))
-
-    def keys_of(self, source: int, embedded: Tensor) -> Tensor:
-        return self.keys[source](embedded.mT).mT
-
-    def forward(self, states: Tensor, keys: Tensor, embedded: Tensor, real: Tensor) -> Tensor:
-        """states: (units, positions, embedding). keys, embedded, real: (units, source words, ...)."""
-        query, gate = self.query(states).split([self.WIDTH, 1], dim=-1)
-        return states + gate * scaled_dot_product_attention(query, keys, embedded, real[:, None])
+from flipdial.settings import CvaeSettings
 
 
 class AnswerModel(Cvae):
     protocols = ("lw", "elbo", "w2v", "w2v-recon")
-    settings: AnswerSettings
 
-    def __init__(self, settings: AnswerSettings, shape: Shape, vocabulary: Vocabulary, vectors: WordVectors) -> None:
+    def __init__(self, settings: CvaeSettings, shape: Shape, vocabulary: Vocabulary, vectors: WordVectors) -> None:
         super().__init__(
             settings, shape, vocabulary, vectors, entries=1, window=settings.history or 2 * shape.rounds - 1
         )
-        self.copy = Copy(settings.embedding) if settings.copy else None
 
     def fit_statistics(self, train: Corpus) -> None:
         super().fit_statistics(train)
@@ -62,15 +38,8 @@ class AnswerModel(Cvae):
         states = super().decode_states(z, units, batch)
         if self.copy is None:
             return states
-        questions, captions = batch.words[units.dialogue, units.round, QUESTION], self.visible_caption(batch)
-        asked, captioned = self.words(questions), self.words(captions)
-
-        def joined(of_question: Tensor, of_caption: Tensor) -> Tensor:
-            return torch.cat([of_question, of_caption.index_select(0, units.dialogue)], dim=1)
-
-        keys = joined(self.copy.keys_of(0, asked), self.copy.keys_of(1, captioned))
-        real = joined(self.words.scored(questions), captions != PAD)
-        return self.copy(states.flatten(1, 3), keys, joined(asked, captioned), real).view_as(states)
+        questions = batch.words[units.dialogue, units.round, QUESTION]
+        return self.copy(states, questions, self.visible_caption(batch), units.dialogue, self.words)
 
     def score_last(self, batch: Batch, options: Tensor, protocol: str, sampling: Sampling) -> Tensor:
         units = self.last_units(batch)

@@ -91,9 +91,21 @@ class BlockModel(Cvae):
 
     def decode_states(self, z: Tensor, units: Units, batch: Batch) -> Tensor:
         states = super().decode_states(z, units, batch)
-        if self.masked is None:
+        if self.masked is not None:
+            states = self.masked(states.flatten(0, 1).flatten(1, 2)).reshape(states.shape)
+        if self.copy is None:
             return states
-        return self.masked(states.flatten(0, 1).flatten(1, 2)).reshape(states.shape)
+
+        # Each answer copies from its round's question: the given one, or where that is blank, the one just decoded.
+        of_questions, of_answers = states.unflatten(2, (-1, 2)).unbind(dim=3)
+        questions = units.x[:, None, QUESTION::2].expand(of_questions.shape[:-1]).clone()
+        blank = questions[..., 0] == PAD
+        questions[blank] = self.words.most_likely(of_questions.detach()[blank])
+        dialogue = units.dialogue.repeat_interleave(blank[0].numel())
+        copied = self.copy(
+            of_answers.flatten(0, 2), questions.flatten(0, 2), self.visible_caption(batch), dialogue, self.words
+        )
+        return torch.stack([of_questions, copied.view_as(of_answers)], dim=3).flatten(2, 3)
 
     def _last_round(self, batch: Batch, noise: Tensor) -> Tensor:
         """Encode the padded block and decode its last round: (dialogues, samples, 2, length, embedding)."""

@@ -14,6 +14,7 @@ from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.models import maps, vectors
 from flipdial.models.base import DialogueModel, Loss, Sampling
+from flipdial.models.copying import Copy
 from flipdial.models.gaussian import Gaussian
 from flipdial.models.layout import Layout
 from flipdial.models.words import TiedWords
@@ -64,6 +65,7 @@ class Cvae(DialogueModel):
         self.encoder = layout.Sentences(settings, entries, settings.embedding, grounded=True)
         self.posterior_network = layout.Latent(settings, 2)
         self.decoder = layout.Decoder(settings, entries, shape.length)
+        self.copy = Copy(settings.embedding) if settings.copy else None
 
     def condition(self, batch: Batch, counts: Tensor) -> Tensor:
         """y after each count of entries of each dialogue: (dialogues × counts, ...)."""
