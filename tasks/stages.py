@@ -89,7 +89,7 @@ def features(step: Step, data: Path, splits: tuple[str, ...], shards: Path, sett
     stamps, known = {image_id: image_stamp(path) for image_id, path in images.items()}, kept.stamps()
     if missing := [image_id for image_id in images if stamps[image_id] not in known]:
         done = 0
-        step.progress(done, len(missing))
+        step.progress(done, len(missing), "loading the encoder, which is downloaded once")
         for shard in step.cluster.extract([images[image_id].absolute() for image_id in missing], settings):
             kept.add([stamps[image_id] for image_id in missing[done : done + len(shard)]], shard)
             step.progress(done := done + len(shard), len(missing), f"{len(missing)} new of {len(images)} images")

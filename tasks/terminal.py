@@ -53,7 +53,8 @@ class Terminal:
             bar, text = self._bars[stage], f"{done / total:.0%}"
             if done > bar.done_at_start:
                 left = (total - done) * (now - bar.started) / (done - bar.done_at_start)
-                text += f", {timedelta(seconds=round(left))} left  {note}".rstrip()
+                text += f", {timedelta(seconds=round(left))} left"
+            text = f"{text}  {note}".rstrip()
             self._display.update(bar.id, completed=done, total=total, text=text)
             if self._console.is_terminal:
                 self._display.start()

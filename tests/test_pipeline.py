@@ -14,9 +14,14 @@ import urllib.request
 from contextlib import closing, suppress
 from uuid import uuid4
 
+import numpy as np
 import psutil
 import pytest
+from PIL import Image
 from samples import FLIPDIAL, TINY, flipdial, setting_flags
+
+from flipdial import load
+from flipdial.data.features import load_features
 
 SCENES = ["run", "--models", "a,bar8", *setting_flags([*TINY, "scenes.train=24", "scenes.val=4"])]
 
@@ -153,6 +158,17 @@ def test_saved_models_evaluate_and_rank_as_in_their_run(default_run, tmp_path):
     flipdial("rank", model, "--data", "data", "--split", "val", "--output", "ranks.json", cwd=tmp_path)
     scored = json.loads(flipdial("score", "ranks.json", "--data", "data", "--json", cwd=tmp_path).stdout)
     assert scored["metrics"]["r1"] == pytest.approx(expected[0]["metrics"]["r1"], abs=0.03)  # but for broken ties
+
+
+def test_the_api_prepares_a_photo_as_the_features_stage_did(default_run):
+    stored = default_run[0] / "runs" / "stages"
+    model = load(next(stored.parent.glob("scenes-quick-*")) / "models" / "a")
+    (photo,), (features,) = stored.glob("scenes/*/val/*25.png"), stored.glob("features/*/features.parquet")
+    extracted = load_features(features.parent, np.array([25]))[0]
+    scores = [
+        dict(model.rank(image, "is there a star", ["yes", "no"])) for image in (extracted, photo, Image.open(photo))
+    ]
+    assert scores[1] == scores[2] == pytest.approx(scores[0], abs=1e-3)
 
 
 def test_an_unreadable_image_fails_the_flow_and_finished_stages_stay_cached(tmp_path):
