@@ -101,6 +101,12 @@ def test_a_model_from_a_base_loads_without_the_base(trained, tiny_base, tmp_path
     assert loaded.decode(encoded(loaded, ["Is it  <s> 2 Cafés?"])) == ["is it <s> 2 cafés"]
 
 
+def test_a_bases_first_gradient_does_not_explode(make_trainer, tiny_base):
+    trainer = make_trainer("transformer", f"transformer.base={tiny_base}", "train.clip=0")
+    trainer.step(np.arange(4))
+    assert max(parameter.grad.abs().max() for parameter in trainer.model.parameters()) < 1000
+
+
 def test_the_bigram_model_matches_a_worked_example():
     bigram = Bigram(4)
     bigram.fit(torch.tensor([[2, 0, 0], [2, 3, 0]]))  # counts: end 2, word 2 twice, word 3 once

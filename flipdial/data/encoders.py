@@ -38,9 +38,10 @@ def _vgg16(repository: str) -> nn.Module:
 
 
 def _siglip(repository: str) -> nn.Module:
-    from transformers import SiglipVisionModel
+    from transformers import SiglipModel
 
-    return SiglipVisionModel.from_pretrained(repository)
+    # Loaded whole, since the vision model alone prints a warning for each of the text model's weights.
+    return SiglipModel.from_pretrained(repository).vision_model
 
 
 def _dinov2(repository: str) -> nn.Module:

@@ -56,6 +56,12 @@ class Sight(nn.Module):
         self.project = nn.Linear(self.whiten.size, (settings.image_tokens + 2) * width)
         self.match = nn.Linear(width, width, bias=False)
         self.width, self.blind = width, settings.blind
+        if settings.base:
+            # The image starts out leaving the words alone. Its tokens cannot be zero too: the gradient of
+            # each layer's norm would multiply up until it overflowed.
+            nn.init.zeros_(self.project.weight)
+            nn.init.zeros_(self.project.bias[: 2 * width])
+            nn.init.normal_(self.project.bias[2 * width :])
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Features that are NaN mean that the image is not to be seen."""
@@ -100,9 +106,6 @@ class TransformerModel(DialogueModel):
         self.markers = nn.Parameter(starts)
         self.bias = nn.Parameter(torch.zeros(len(words)))
         self.sight = Sight(settings, shape.features, words.shape[1]) if settings.image else None
-        if self.sight and settings.base:  # so that the image does not disturb what the base knows at the start
-            nn.init.zeros_(self.sight.project.weight)
-            nn.init.zeros_(self.sight.project.bias)
         self.bigram = Bigram(len(self.rows))
         self.register_buffer("calibration", torch.zeros(()))
 
