@@ -16,6 +16,7 @@ from flipdial.data.encoders import ImageEncoder
 from flipdial.data.text import normalise
 from flipdial.data.vocabulary import PAD
 from flipdial.errors import UserError
+from flipdial.evaluation.generation import DIALOGUES_AT_ONCE
 from flipdial.evaluation.protocols import PROTOCOLS
 from flipdial.evaluation.ranking import likelihood_scores
 from flipdial.evaluation.writing import WRITERS
@@ -27,7 +28,6 @@ from flipdial.settings import EvaluateSettings
 
 # A photo, or its features, or None for no image.
 Picture = str | Path | Image.Image | np.ndarray | None
-DIALOGUES_AT_ONCE = 64
 
 
 class Round(NamedTuple):
@@ -105,8 +105,8 @@ class Model:
         corpus = self._corpus(dialogues, [""] * len(dialogues))
         for rows in corpus.in_order(DIALOGUES_AT_ONCE):
             batch = corpus.batch(rows).blank(rounds)
-            if network.writes_captions and network.settings.caption:
-                uncaptioned = (batch.caption == PAD).all(dim=1, keepdim=True)
+            uncaptioned = (batch.caption == PAD).all(dim=1, keepdim=True)
+            if network.writes_captions and network.settings.caption and uncaptioned.any():
                 batch = replace(
                     batch, caption=torch.where(uncaptioned, network.describe(batch, sampling), batch.caption)
                 )

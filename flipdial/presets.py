@@ -10,9 +10,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "train": {"epochs": 8, "batch_size": 16, "learning_rate": 0.0015},
         "bar8": {"masked_width": 16},
         "bar10": {"masked_width": 16},
-        "transformer": {"width": 64, "layers": 2, "epochs": 6, "learning_rate": 0.003},
+        "transformer": {"width": 64, "layers": 2, "epochs": 7, "learning_rate": 0.003, "encoder": "vgg16-grid"},
     },
-    "small": {"a": {"epochs": 4}, "transformer": {"epochs": 2, "learning_rate": 0.004}},
+    "small": {"a": {"epochs": 4}, "transformer": {"epochs": 3, "batch_size": 16, "learning_rate": 0.008}},
     "full": {
         "model": {"embedding": 256, "channels": 768, "latent": 64, "dropout": 0.1, "image_components": 768},
         "train": {"epochs": 20, "batch_size": 128, "learning_rate": 0.001},

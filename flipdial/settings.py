@@ -60,7 +60,7 @@ class CandidateSettings:
 
 @dataclass(frozen=True)
 class FeatureSettings:
-    encoder: Literal["vgg16", "siglip", "dinov2"] = "vgg16"
+    encoder: Literal["vgg16", "vgg16-grid", "siglip", "dinov2"] = "vgg16"
     image_size: int = at_least(32, 224)
 
 
@@ -130,6 +130,8 @@ class TransformerSettings(ModelSettings):
     width: int = at_least(2, 128)
     layers: int = at_least(1, 3)
     heads: int = at_least(1, 4)
+    frequent_words: int = at_least(2, 512)
+    copy: bool = True
     image_tokens: int = at_least(1, 2)
     blind: float = share(0.1)
     question_weight: float = at_least(0, 0.3)
@@ -151,3 +153,4 @@ class EvaluateSettings:
     seed: int = at_least(0, 0)
     prior_samples: int = at_least(1, 64)
     posterior_samples: int = at_least(1, 4)
+    writing: bool = True

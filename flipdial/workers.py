@@ -1,16 +1,27 @@
-"""What runs inside Ray's workers. The driver imports this too, so torch is only imported once a worker needs it."""
+"""What runs on Ray's nodes. The driver imports this too, so torch is only imported once a worker needs it.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+Workers read and write through the store alone. Work that is already there is skipped, so any task can be run again.
+"""
+
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import ray
 
+from flipdial.errors import UserError
 from flipdial.evaluation.job import EvaluationJob
+from flipdial.files import read_own_json, write_json
 from flipdial.settings import FeatureSettings
+from flipdial.storage import Location, copy_folder, explaining_failures, keep_off_metadata, local_copy
 from flipdial.training.job import TrainingJob
+
+MODEL = "model"
 
 
 class Board:
@@ -27,50 +38,134 @@ class Board:
 
 
 @dataclass(frozen=True)
-class Channel:
+class Desk:
+    """What every worker of one stage is given.
+
+    token: a file that the driver left in the stage's scratch folder. inputs: where the folders that it reads are.
+    """
+
     board: Any
-    topic: str
+    token: Location
+    threads: int
+    inputs: dict[str, Location]
+
+    @property
+    def scratch(self) -> Location:
+        return self.token.parent
 
     def post(self, **news: Any) -> None:
-        ray.get(self.board.post.remote(self.topic, news))
+        ray.get(self.board.post.remote(self.token.name, news))
 
     def read(self) -> dict[str, Any]:
-        return dict(ray.get(self.board.read.remote(self.topic)))
+        return dict(ray.get(self.board.read.remote(self.token.name)))
+
+    @contextmanager
+    def working(self, worker: int) -> Iterator[dict[str, Any]]:
+        """Gives local copies of the inputs. An error that trying again would not cure is posted."""
+        import torch
+
+        keep_off_metadata()
+        torch.set_num_threads(self.threads)
+        node = ray.get_runtime_context().get_node_id()[:8]
+        self.post(**{f"place {worker}": f"node {node}" + "".join(f" GPU {gpu}" for gpu in ray.get_gpu_ids())})
+        try:
+            with explaining_failures(f"{self.scratch}, from {socket.gethostname()}"), ExitStack() as copies:
+                if not self.token.exists():
+                    raise UserError(
+                        f"Ray's node {node} on {socket.gethostname()} cannot see {self.scratch}. "
+                        "Give --store and --data as s3:// URIs, or as folders that every node has."
+                    )
+                yield {name: copies.enter_context(local_copy(folder)) for name, folder in self.inputs.items()}
+        except UserError as error:
+            self.post(error=str(error))
+            raise
 
 
-def _use_threads(count: int) -> None:
-    import torch
+def survey() -> tuple[list[tuple[dict[str, float], int]], list[tuple[dict[str, float], int]]]:
+    """Each kind of node's resources and number: those that are up, and the most that an autoscaler would start."""
+    from ray._private.state import state
 
-    torch.set_num_threads(count)
-
-
-class Extractor:
-    """An actor that keeps an image encoder loaded."""
-
-    def __init__(self, settings: FeatureSettings, threads: int) -> None:
-        self._settings, self._threads = settings, threads
-        self._encoder: Callable[[list[Path]], np.ndarray] | None = None
-
-    def extract(self, images: list[Path]) -> np.ndarray:
-        # Loaded here, since an error in the constructor would reach the driver only as a dead actor.
-        if self._encoder is None:
-            from flipdial.data.encoders import ImageEncoder
-            from flipdial.models.saved import best_device
-
-            _use_threads(self._threads)
-            self._encoder = ImageEncoder(self._settings, best_device())
-        return self._encoder(images)
+    config = state.get_cluster_config()
+    groups = config.node_group_configs if config else []
+    return (
+        [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]],
+        [(dict(group.resources), group.max_count) for group in groups],
+    )
 
 
-def train(job: TrainingJob, threads: int, channel: Channel) -> None:
-    from flipdial.training.worker import train_in_worker
+def extract(
+    desk: Desk, worker: int, shards: list[dict[str, Location]], folder: Location, settings: FeatureSettings
+) -> None:
+    """shards: each one's images, by their stamps."""
+    with desk.working(worker):
+        from flipdial.data.encoders import ImageEncoder
+        from flipdial.data.shards import Shards
+        from flipdial.models.saved import best_device
 
-    _use_threads(threads)
-    train_in_worker(job, channel.post)
+        encoder, kept, done = ImageEncoder(settings, best_device()), Shards(folder), 0
+        for images in shards:
+            if not kept.file_for(images).exists():
+                kept.add(list(images), encoder(list(images.values())))
+            desk.post(**{f"done {worker}": (done := done + len(images))})
 
 
-def evaluate(job: EvaluationJob, model: Path, features: Path | None, threads: int, channel: Channel) -> None:
-    from flipdial.evaluation.evaluator import Evaluator
+def part_file(scratch: Location, dialogues: range) -> Location:
+    return scratch / f"part-{dialogues.start}-{dialogues.stop}.json"
 
-    _use_threads(threads)
-    Evaluator(job, model, features, lambda done, total: channel.post(done=done, total=total)).run()
+
+def evaluate(desk: Desk, worker: int, parts: list[range], job: EvaluationJob) -> None:
+    done = 0.0
+
+    def advance(dialogues: float) -> None:
+        nonlocal done
+        desk.post(**{f"done {worker}": (done := done + dialogues)})
+
+    with desk.working(worker) as inputs:
+        from flipdial.evaluation.evaluator import Evaluator
+
+        model, features = inputs.pop("model"), inputs.pop("features", None)
+        evaluator = Evaluator(replace(job, **inputs), model, features)
+        for dialogues in parts:
+            if read_own_json(file := part_file(desk.scratch, dialogues)):
+                advance(len(dialogues))
+            else:
+                write_json(file, evaluator.measure(dialogues, advance), indent=None)
+
+
+def fit(desk: Desk, job: TrainingJob, workers: int, resources: dict[str, int]) -> bool:
+    """One attempt at a training under Ray Train. Returns whether it ended well; a worker's error is posted."""
+    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    with TemporaryDirectory() as unused:  # checkpoints go to the store, which checks that they are whole
+        # Not TorchTrainer, which would open a port on every interface, and load torch in two more processes.
+        trainer = DataParallelTrainer(
+            partial(_train, desk, job),
+            scaling_config=ScalingConfig(
+                num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources
+            ),
+            run_config=RunConfig(
+                name=desk.token.name,
+                storage_path=unused,
+                # The driver tries again itself, with as many workers as are left.
+                failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
+            ),
+        )
+        try:
+            trainer.fit()
+        except TrainingFailedError as error:
+            desk.post(failure=str(error))
+            return False
+    return True
+
+
+def _train(desk: Desk, job: TrainingJob) -> None:
+    from ray.train import get_context
+
+    with desk.working(get_context().get_world_rank()) as inputs, TemporaryDirectory() as temporary:
+        from flipdial.training.worker import train_in_worker
+
+        model = desk.scratch / MODEL
+        out = model if isinstance(model, Path) else Path(temporary)
+        if train_in_worker(replace(job, out=out, **inputs), desk.post) and out is not model:
+            copy_folder(out, model)

@@ -1,6 +1,7 @@
 """The `flipdial` command. Each subcommand imports what it needs when it runs, so that --help is quick."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,30 +11,26 @@ import click
 from flipdial.errors import UserError
 from flipdial.presets import PRESETS
 from flipdial.settings import SceneSettings
+from flipdial.storage import Location, absolute, explaining_failures
+from flows.options import (
+    FOLDER,
+    MODEL,
+    PATH,
+    PLACE,
+    address_option,
+    caption_option,
+    data_option,
+    device_option,
+    json_option,
+    out_option,
+    seed_option,
+    set_option,
+    store_option,
+    workers_option,
+    workspace_option,
+)
 from tasks.environment import keep_private
 from tasks.stage import KINDS
-
-PATH = click.Path(path_type=Path)
-FOLDER = click.Path(path_type=Path, file_okay=False)
-
-workspace_option = click.option(
-    "--workspace",
-    type=FOLDER,
-    default="runs",
-    envvar="FLIPDIAL_WORKSPACE",
-    show_default=True,
-    show_envvar=True,
-    help="The folder that all runs share: cached stages, MLflow and Prefect.",
-)
-data_option = click.option("--data", type=FOLDER, required=True, help="A folder of dialogues and images.")
-out_option = click.option("--out", type=FOLDER, help="This run's own folder. By default, a new one in the workspace.")
-set_option = click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change one setting.")
-caption_option = click.option("--caption", default="", help="What the photo shows.")
-seed_option = click.option("--seed", type=click.IntRange(0), default=0, help="For sampling.")
-json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
-address_option = click.option(
-    "--address", envvar="RAY_ADDRESS", help="A running Ray cluster that has FlipDial and sees the same folders."
-)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -43,8 +40,9 @@ def cli() -> None:
 
 
 @cli.command(epilog="Example: flipdial run --data visdial --models a,b --set a.epochs=5")
-@click.option("--data", type=FOLDER, help="A folder of dialogues and images. Without it, scenes are drawn.")
+@click.option("--data", type=PLACE, help="A folder or s3:// URI of dialogues and images. Without it, scenes are drawn.")
 @workspace_option
+@store_option
 @out_option
 @click.option("--models", metavar="NAMES", help="The variants to train, with commas between. By default, all.")
 @click.option("--preset", type=click.Choice(list(PRESETS)), help="quick without --data; else small, or full on a GPU.")
@@ -56,7 +54,8 @@ def cli() -> None:
 @click.option("--only", type=click.Choice(KINDS), help="Run this stage alone, on the earlier stages' cached results.")
 @click.option("--force", type=click.Choice(KINDS), multiple=True, help="Run this stage again, and what follows it.")
 @click.option("--dry-run", is_flag=True, help="Say what is cached and what would run, and stop.")
-@click.option("--workers", type=click.IntRange(1), default=1, help="Data-parallel workers for each model.")
+@workers_option
+@device_option
 @address_option
 def run(
     models: str | None,
@@ -69,32 +68,37 @@ def run(
 ) -> None:
     """Preprocess, train, evaluate and report, skipping whatever is cached."""
     from flows import commands
+    from flows.request import Request
 
     without = ["image"] * no_image + ["caption"] * no_caption
-    commands.run(commands.Request(**request), models, preset, config, without, ablate)
+    commands.run(Request(**request), models, preset, config, without, ablate)
 
 
 @cli.command(epilog="Example: flipdial evaluate runs/latest/models/a runs/latest/models/b --data visdial")
-@click.argument("models", metavar="MODEL...", type=FOLDER, nargs=-1, required=True)
+@click.argument("models", metavar="MODEL...", type=MODEL, nargs=-1, required=True)
 @data_option
 @workspace_option
+@store_option
 @out_option
 @set_option
+@workers_option
+@device_option
 @address_option
 def evaluate(models: tuple[Path, ...], **request: Any) -> None:
     """Score saved models side by side, with the same results and report as a run."""
     from flows import commands
+    from flows.request import Request
 
-    commands.evaluate(commands.Request(**request), models)
+    commands.evaluate(Request(**request), models)
 
 
 @cli.command(epilog="Example: flipdial rank runs/latest/models/a --data visdial --split test --output ranks.json")
-@click.argument("model", type=FOLDER)
+@click.argument("model", type=MODEL)
 @data_option
 @click.option("--split", type=click.Choice(["val", "test"]), required=True)
 @click.option("--output", type=click.Path(path_type=Path, dir_okay=False), required=True, help="The file to write.")
 @click.option("--protocol", metavar="NAME", help="How to rank. By default, lw for A and likelihood for the others.")
-def rank(model: Path, data: Path, split: str, output: Path, protocol: str | None) -> None:
+def rank(model: Path, data: Location, split: str, output: Path, protocol: str | None) -> None:
     """Write a model's ranks as a submission to the VisDial challenge."""
     from contextlib import closing
 
@@ -114,7 +118,7 @@ def rank(model: Path, data: Path, split: str, output: Path, protocol: str | None
 @click.argument("ranks", type=PATH)
 @data_option
 @json_option
-def score(ranks: Path, data: Path, as_json: bool) -> None:
+def score(ranks: Path, data: Location, as_json: bool) -> None:
     """Score anyone's submission for the val split."""
     from flipdial.data.folder import DataFolder
     from flipdial.evaluation.submission import score_submission
@@ -125,7 +129,7 @@ def score(ranks: Path, data: Path, as_json: bool) -> None:
 
 
 @cli.command(epilog='Example: flipdial ask runs/latest/models/a photo.jpg "is it sunny" "any people" --samples 5')
-@click.argument("folder", metavar="MODEL", type=FOLDER)
+@click.argument("folder", metavar="MODEL", type=MODEL)
 @click.argument("image", type=PATH)
 @click.argument("questions", metavar="QUESTION...", nargs=-1, required=True)
 @caption_option
@@ -140,7 +144,7 @@ def ask(**options: Any) -> None:
 
 
 @cli.command(epilog="Example: flipdial imagine runs/latest/models/transformer photo.jpg --samples 3")
-@click.argument("folder", metavar="MODEL", type=FOLDER)
+@click.argument("folder", metavar="MODEL", type=MODEL)
 @click.argument("image", type=PATH)
 @caption_option
 @click.option("--samples", type=click.IntRange(1), default=1, help="How many dialogues.")
@@ -178,14 +182,37 @@ def ui(workspace: Path) -> None:
     serve(Workspace(workspace.resolve()), open_browser=sys.stdout.isatty())
 
 
+@cli.command(epilog="Example: flipdial deploy --store s3://team/stages --address ray://head:10001")
+@workspace_option
+@store_option
+@address_option
+@click.option("--limit", type=click.IntRange(1), default=2, show_default=True, help="How many runs at once.")
+def deploy(workspace: Path, store: Location | None, address: str | None, limit: int) -> None:
+    """Serve the pipeline, and each stage alone, as deployments on the Prefect server at PREFECT_API_URL."""
+    from tasks import environment, prefect_server
+    from tasks.workspace import Workspace
+
+    if not os.environ.get("PREFECT_API_URL"):
+        raise UserError("deployments need a Prefect server. Set PREFECT_API_URL, as docs/cluster.md describes.")
+    home = Workspace(workspace.resolve())
+    home.prefect.mkdir(parents=True, exist_ok=True)
+    environment.prepare(home.prefect, local_ray=False)
+    prefect_server.require_server()
+
+    from flows.deployments import deploy
+
+    deploy(home.path, store and str(absolute(store)), address, limit)
+
+
 @cli.command(epilog="Example: flipdial clean --dry-run")
 @workspace_option
+@store_option
 @click.option("--dry-run", is_flag=True, help="Say what would be removed, and stop.")
-def clean(workspace: Path, dry_run: bool) -> None:
+def clean(workspace: Path, store: Location | None, dry_run: bool) -> None:
     """Free the cached stages that no run's folder uses. Saved models stay."""
     from tasks.workspace import Workspace
 
-    freed = Workspace(workspace.resolve()).clean(dry_run)
+    freed = Workspace(workspace.resolve(), store and absolute(store)).clean(dry_run)
     for folder, size in freed.items():
         click.echo(f"{size / 1e6:9.1f} MB  {folder.parent.name}/{folder.name}")
     click.echo(f"{'Would free' if dry_run else 'Freed'} {sum(freed.values()) / 1e6:.1f} MB in {len(freed)} stages.")
@@ -194,12 +221,8 @@ def clean(workspace: Path, dry_run: bool) -> None:
 def main() -> None:
     keep_private()
     try:
-        cli()
+        with explaining_failures("flipdial"):
+            cli()
     except UserError as error:
         click.echo(f"error: {error}", err=True)
-        sys.exit(2)
-    except OSError as error:
-        if not error.filename:
-            raise
-        click.echo(f"error: {error.filename}: {error.strerror}", err=True)
         sys.exit(2)

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from flipdial.config import Settings, load_settings, nearest
@@ -12,45 +12,30 @@ from flipdial.errors import UserError
 from flipdial.models.card import ModelCard
 from flipdial.models.registry import VARIANTS
 from flipdial.settings import ABLATIONS, Recipe
+from flipdial.storage import absolute, explaining_failures, make_folder
+from flipdial.training.job import require_enough_for_each
 from flows.graph import Graph
 from flows.plan import make_plan
 from flows.publish import link_latest, publish
+from flows.request import Request
 from flows.tables import print_results
+from tasks import environment
 from tasks.fingerprints import FileFacts
 from tasks.store import discard
 from tasks.terminal import Terminal
-from tasks.workspace import Workspace
-
-
-@dataclass(frozen=True)
-class Request:
-    """The options that `run` and `evaluate` have in common."""
-
-    data: Path | None
-    workspace: Path
-    out: Path | None
-    assignments: Sequence[str]
-    address: str | None
-    only: str | None = None
-    force: tuple[str, ...] = ()
-    dry_run: bool = False
-    workers: int = 1
+from tasks.tracking import Tracker
 
 
 def run(
     request: Request, models: str | None, preset: str | None, config: Path | None, without: list[str], ablate: bool
 ) -> None:
-    device = local_device()
-    preset = preset or ("quick" if request.data is None else "full" if device == "GPU" else "small")
+    preset = preset or ("quick" if request.data is None else "full" if _device(request) == "GPU" else "small")
     settings = load_settings(preset, config, request.assignments)
-    graph = _graph(request, settings)
-    graph.add_training(choose_models(settings, models, without, ablate))
-    _carry_out(
-        request,
-        graph,
-        preset,
-        f"Preset {preset}, on {f'Ray at {request.address}' if request.address else f'the {device}'}",
-    )
+    graph, recipes = _graph(request, settings), choose_models(settings, models, without, ablate)
+    for variant, recipe in recipes.values():
+        require_enough_for_each(variant, recipe.train.batch_size, request.workers)
+    graph.add_training(recipes)
+    _carry_out(request, graph, preset, f"Preset {preset}, on {_where(request)}")
 
 
 def evaluate(request: Request, models: Sequence[Path]) -> None:
@@ -62,10 +47,17 @@ def evaluate(request: Request, models: Sequence[Path]) -> None:
     own = [f"dev.{name}={value}" for name, value in vars(dev).items()]
     graph = _graph(request, load_settings("small", None, [*own, *request.assignments]))
     graph.add_saved(_named(models))
-    _carry_out(request, graph, "evaluation", f"Evaluating on the {local_device()}")
+    _carry_out(request, graph, "evaluation", f"Evaluating on {_where(request)}")
 
 
-def local_device() -> str:
+def _where(request: Request) -> str:
+    return f"Ray at {request.address}" if request.address else f"the {_device(request)}"
+
+
+def _device(request: Request) -> str:
+    """A cluster is not asked, so that the same command means the same settings whichever nodes are up."""
+    if request.device != "auto":
+        return request.device.upper()
     if not shutil.which("nvidia-smi"):  # spares a cached run the seconds that importing torch takes
         return "CPU"
     import torch
@@ -102,17 +94,18 @@ def _named(models: Sequence[Path]) -> dict[str, Path]:
 
 
 def _graph(request: Request, settings: Settings) -> Graph:
-    workspace = Workspace(request.workspace.resolve())
+    workspace = request.home
     return Graph(
         DataFolder(request.data) if request.data else None, settings, workspace.store, FileFacts(workspace.file_facts)
     )
 
 
 def _carry_out(request: Request, graph: Graph, purpose: str, heading: str) -> None:
-    workspace, terminal = Workspace(request.workspace.resolve()), Terminal()
-    plan = make_plan(graph.in_order(), workspace.store, request.only, request.force)
-    data = request.data.resolve().name if request.data else "scenes"
-    out = (request.out or workspace.path / f"{data}-{purpose}-{list(plan.folders)[-1].intent[:8]}").resolve()
+    workspace, terminal = request.home, Terminal()
+    with explaining_failures(workspace.store.root):
+        plan = make_plan(graph.in_order(), workspace.store, request.only, request.force)
+    data = absolute(request.data).name if request.data else "scenes"
+    out = absolute(request.out or workspace.path / f"{data}-{purpose}-{list(plan.folders)[-1].intent[:8]}")
 
     terminal.say(f"{heading}, with {request.data or 'drawn scenes'}.", "bold")
     for stage in plan.cached:
@@ -125,23 +118,34 @@ def _carry_out(request: Request, graph: Graph, purpose: str, heading: str) -> No
             terminal.status(stage.name, "would run")
         return
 
-    out.mkdir(parents=True, exist_ok=True)
-    workspace.store.create()
     used = [*plan.folders.values(), *plan.shards(list(plan.folders))]
-    workspace.claim(out, used, only=False)
-    graph.facts.save()
-    for folder in [*(plan.folders[stage] for stage in plan.forced), *plan.shards(plan.forced)]:
-        discard(folder)
+    with explaining_failures(out):
+        make_folder(out)
+        if not isinstance(out, Path):  # this makes the folder in S3, and shows now that it can be written to
+            (out / ".flipdial").write_bytes(b"")
+    with explaining_failures(workspace.store.root):
+        workspace.path.mkdir(parents=True, exist_ok=True)
+        workspace.store.create()
+        workspace.claim(out, used, only=False)
+        graph.facts.save()
+        for folder in [*(plan.folders[stage] for stage in plan.forced), *plan.shards(plan.forced)]:
+            discard(folder)
+    tracker = Tracker(
+        workspace, {"data": data, "preset": purpose, "out": str(out)}, lambda text: terminal.say(text, "yellow")
+    )
     if plan.to_run:
         from flows.execute import execute
-        from tasks.cluster import Cluster
 
-        tags = {"data": data, "preset": purpose, "out": str(out)}
-        execute(out.name, plan, workspace, Cluster(request.address, request.workers), terminal, tags)
+        execute(out.name, plan, request, tracker, terminal)
+    if tracker.has_unsent():
+        environment.prepare(workspace.prefect, local_ray=False)
+        tracker.send_unsent()
 
-    rows = publish(plan, out)
-    workspace.claim(out, used, only=request.only is None)
-    link_latest(workspace.path, out)
+    with explaining_failures(out):
+        rows = publish(plan, workspace.store, out)
+        workspace.claim(out, used, only=request.only is None)
+    if isinstance(out, Path):
+        link_latest(workspace.path, out)
     print_results(rows)
     if written := [name for name in ("report.html", "results.json", "models") if (out / name).exists()]:
         terminal.say(f"In {out}: {', '.join(written)}")

@@ -3,19 +3,18 @@
 from contextlib import ExitStack
 
 from flows.plan import Plan
+from flows.request import Request
 from tasks import environment, processes
-from tasks.cluster import Cluster
-from tasks.prefect_server import temporary_server
+from tasks.connection import Connection
+from tasks.prefect_server import prefect_server
+from tasks.step import Services
 from tasks.terminal import Terminal
 from tasks.tracking import Tracker
-from tasks.workspace import Workspace
 
 
-def execute(
-    name: str, plan: Plan, workspace: Workspace, cluster: Cluster, terminal: Terminal, tags: dict[str, str]
-) -> None:
-    environment.prepare(workspace.prefect, local_ray=not cluster.address)
-    tracker, pipeline = Tracker(workspace, tags), None
+def execute(name: str, plan: Plan, request: Request, tracker: Tracker, terminal: Terminal) -> None:
+    connection, cluster, pipeline = Connection(request.address), None, None
+    environment.prepare(request.home.prefect, local_ray=connection.on_loopback)
 
     def tidy() -> None:
         terminal.close()
@@ -26,20 +25,25 @@ def execute(
             pipeline.cancel()
 
     def handle_signals() -> None:
-        processes.exit_on_interrupt(tidy, cluster.remove_files)
+        processes.exit_on_interrupt(tidy, connection.remove_files)
 
     handle_signals()
     with ExitStack() as stack:
         stack.callback(terminal.close)
-        stack.callback(cluster.remove_files)
-        stack.enter_context(temporary_server())
-        if on_ray := [stage for stage in plan.to_run if stage.on_ray]:
-            stack.callback(cluster.stop)
-            cluster.start(models=len({stage.label for stage in on_ray if stage.kind != "features"}))
+        stack.callback(connection.remove_files)
+        stack.enter_context(prefect_server())
+        if any(stage.on_ray for stage in plan.to_run):
+            stack.callback(connection.close)
+            connection.open()
             handle_signals()  # Ray and Prefect each put in handlers of their own
 
-        from flows.pipeline import Pipeline
-        from tasks.runner import Services
+            from tasks.cluster import Cluster
 
-        pipeline = Pipeline(name, plan, Services(cluster, tracker, terminal))
+            models = {stage.label for stage in plan.folders if stage.on_ray and stage.kind != "features"}
+            cluster = Cluster(len(models), request.workers, request.device, joined=bool(connection.address))
+        tracker.require_server()
+
+        from flows.pipeline import Pipeline
+
+        pipeline = Pipeline(name, plan, Services(request.home.store, cluster, tracker, terminal))
         pipeline.run(on_start=handle_signals)

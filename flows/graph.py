@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from flipdial.config import Settings
-from flipdial.data.folder import DataFolder, image_stamp
+from flipdial.data.folder import DataFolder
 from flipdial.models.card import ModelCard
 from flipdial.models.registry import VARIANTS
 from flipdial.settings import FeatureSettings, ModelSettings, Recipe
+from flipdial.storage import Location, absolute
 from tasks.fingerprints import FileFacts, code_fingerprint, fingerprint
 from tasks.stage import KINDS, Stage
 from tasks.store import Store, result_files
@@ -20,7 +21,7 @@ EXTRACTION = ("flipdial.data.encoders", "flipdial.data.shards")
 class Source:
     """A folder that stages read: an earlier stage's result, or one of the user's with a fingerprint of its content."""
 
-    origin: Stage | Path
+    origin: Stage | Location
     content: Any = None
 
 
@@ -36,10 +37,9 @@ class Graph:
 
     def __post_init__(self) -> None:
         self._scenes = None if self.data else self._add("scenes", "flipdial.data.scenes", settings=self.settings.scenes)
-        self._train: dict[str, Any] = {}
-        if not self.data or self.data.find_dialogues("train"):
-            self._train["train"] = self._tokenize("train", dev=self.settings.dev)
-        self._tokens = self._tokenize("val", **self._train)
+        has_train = not self.data or self.data.find_dialogues("train")
+        self._train = self._tokenize("train", dev=self.settings.dev) if has_train else None
+        self._tokens = self._tokenize("val", train=self._train)
         self._candidates = self._add(
             "candidates", "flipdial.data.candidates", tokens=self._tokens, settings=self.settings.candidates
         )
@@ -52,7 +52,7 @@ class Graph:
         settings, precomputed = self.settings, bool(self.data and self.data.has_precomputed_features())
         if self.data:
             self.data.dialogues("train")  # the error, if there is none
-        train = self._train["train"]
+        train = self._train
         vocabulary = self._add("vocab", "flipdial.data.vocabulary", tokens=train, settings=settings.vocab)
         file = settings.word2vec.file and self.facts.digest(Path(settings.word2vec.file))
         vectors = self._add(
@@ -138,7 +138,7 @@ class Graph:
             shared["evaluation baselines"] = self._add(
                 "evaluate", "flipdial.evaluation.baselines", task="baselines", label="baselines", **scoring
             )
-        title = self.data.path.resolve().name if self.data else "drawn scenes"
+        title = absolute(self.data.path).name if self.data else "drawn scenes"
         self._add(
             "report",
             "flipdial.evaluation.report",
@@ -165,7 +165,7 @@ class Graph:
             if precomputed:
                 images = Source(self.data.path, fingerprint(ids, self.facts.digest(self.data.precomputed_features())))
             else:
-                stamps = sorted(map(image_stamp, self.data.images(set(ids)).values()))
+                stamps = sorted(map(self.data.stamp, self.data.images(set(ids)).values()))
                 images = Source(self.data.path, fingerprint(ids, stamps))
         if precomputed:
             stage = self._add(
@@ -177,7 +177,7 @@ class Graph:
                 splits=splits,
             )
         else:
-            place = str(self.data.path.resolve()) if self.data else self.settings.scenes
+            place = str(absolute(self.data.path)) if self.data else self.settings.scenes
             shards = self.store.shards(fingerprint(place, recipe.features, code_fingerprint(EXTRACTION)))
             stage = self._add(
                 "features",

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
+import httpx
 from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.events.worker import EventsWorker
@@ -15,9 +16,12 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled
 from prefect.task_runners import ThreadPoolTaskRunner
 
+from flipdial.errors import UserError
+from flipdial.storage import Location
 from flows.plan import Plan
-from tasks.runner import Services, as_task
+from tasks.runner import as_task
 from tasks.stage import Stage
+from tasks.step import Services
 
 MODEL_STAGES = ("train", "evaluate", "report")
 RECORDING_SECONDS = 10
@@ -27,7 +31,7 @@ class Pipeline:
     def __init__(self, name: str, plan: Plan, services: Services) -> None:
         self.name, self.plan, self.services = name, plan, services
         self.run_id: UUID | None = None
-        self.futures: dict[Stage, PrefectFuture[Path]] = {}
+        self.futures: dict[Stage, PrefectFuture[Location]] = {}
 
     def run(self, on_start: Callable[[], None]) -> None:
         threads = ThreadPoolTaskRunner[Any](max_workers=len(self.plan.to_run))
@@ -45,8 +49,13 @@ class Pipeline:
 
         try:
             flipdial()
+        except httpx.HTTPError as error:
+            raise UserError(
+                f"Prefect's server failed ({error!r}). Finished stages stay cached: run this again."
+            ) from None
         finally:
-            self._await_records()
+            with suppress(httpx.HTTPError):
+                self._await_records()
 
     def cancel(self) -> None:
         if self.run_id:

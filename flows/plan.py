@@ -1,9 +1,9 @@
 """Where each stage's result lies, and which stages must run, given the store, --only and --force."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from flipdial.errors import UserError
+from flipdial.storage import Location
 from tasks.stage import Stage
 from tasks.store import Store, is_finished
 
@@ -14,19 +14,19 @@ class Plan:
     forced: results to throw away first. by_older_code: inputs that --only takes although the code has changed.
     """
 
-    folders: dict[Stage, Path]
+    folders: dict[Stage, Location]
     to_run: list[Stage]
     cached: list[Stage]
     forced: list[Stage]
     by_older_code: list[Stage]
 
-    def inputs(self, stage: Stage) -> dict[str, Path]:
+    def inputs(self, stage: Stage) -> dict[str, Location]:
         return {name: self.folders[earlier] for name, earlier in stage.inputs.items()}
 
-    def of_kind(self, kind: str) -> dict[str, Path]:
+    def of_kind(self, kind: str) -> dict[str, Location]:
         return {stage.label: folder for stage, folder in self.folders.items() if stage.kind == kind}
 
-    def shards(self, stages: list[Stage]) -> list[Path]:
+    def shards(self, stages: list[Stage]) -> list[Location]:
         return [stage.context["shards"] for stage in stages if "shards" in stage.context]
 
 
@@ -39,18 +39,25 @@ def make_plan(stages: list[Stage], store: Store, only: str | None = None, force:
 
     chosen = [stage for stage in stages if only in (None, stage.kind)]
     taken = _ancestors(chosen) - set(chosen)
-    folders: dict[Stage, Path] = {}
+    folders: dict[Stage, Location] = {}
     by_older_code: list[Stage] = []
     forced: list[Stage] = []
+    whole: set[Stage] = set()
     for stage in stages:
         folders[stage] = store.folder(stage, {name: folders[earlier] for name, earlier in stage.inputs.items()})
         if stage in taken and not is_finished(folders[stage]) and (older := store.newest_by_any_code(stage)):
             folders[stage] = older
             by_older_code.append(stage)
-        if stage.kind in force or any(earlier in forced for earlier in stage.inputs.values()):
+        if is_finished(folders[stage]):
+            whole.add(stage)
+        # A model that is trained again need not come out the same, so its old scores go.
+        stale = stage in whole and any(
+            each.kind == "train" and each in chosen and each not in whole for each in stage.inputs.values()
+        )
+        if stale or stage.kind in force or any(earlier in forced for earlier in stage.inputs.values()):
             forced.append(stage)
 
-    finished = {stage for stage in stages if stage not in forced and is_finished(folders[stage])}
+    finished = whole - set(forced)
     if missing := [stage for stage in stages if stage in taken - finished]:
         raise UserError(
             f"--only {only} needs the result of {missing[0].name} for these settings and this data, and there is none. "

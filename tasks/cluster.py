@@ -1,192 +1,170 @@
-"""The connection to Ray, and how its CPUs and GPUs are shared out."""
+"""Feature extraction, training and evaluation on Ray, carried through the loss of workers and nodes."""
 
-import logging
-import os
-import secrets
-import shutil
-import site
-import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
-import numpy as np
+import ray
+from ray.exceptions import RayError, RayTaskError
 
+from flipdial import workers
 from flipdial.errors import UserError
 from flipdial.evaluation.job import EvaluationJob
+from flipdial.evaluation.parts import Part
+from flipdial.files import read_json, read_own_json
 from flipdial.settings import FeatureSettings
+from flipdial.storage import Location
 from flipdial.training.job import TrainingJob
-from tasks import processes
+from tasks.capacity import Device, Nodes, Shares, places
+from tasks.step import Step
 
 CPU_SHARD, GPU_SHARD = 64, 1024
-RESTARTS = 2
+RESTARTS = 3  # in a row, with no step gained
+QUIET_SECONDS, EMPTY_SECONDS = 60, 120
+# What must outlive the workers goes on the head, without which there is no cluster anyway.
+ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 Listener = Callable[[dict[str, Any]], None]
 
 
-@dataclass(frozen=True)
-class Shares:
-    """`slots` models run side by side, each on workers that have `cpus` CPUs and `gpus` GPUs apiece."""
-
-    slots: int
-    cpus: int
-    gpus: int
-
-    @classmethod
-    def of(cls, cpus: int, gpus: int, models: int, workers: int) -> "Shares":
-        devices, kind = (min(gpus, cpus), "GPUs") if gpus else (cpus, "CPUs")
-        if workers > devices:
-            raise UserError(f"--workers {workers} needs {workers} {kind}, but Ray has {devices}.")
-        slots = max(1, min(models, devices // workers))
-        return cls(slots, cpus // (slots * workers), min(gpus, 1))
-
-
 class Cluster:
-    """Made before Ray is started, which happens once, and only if a stage needs it."""
+    """Needs an open connection. `models` counts cached ones too, so that a rerun trains on as many threads."""
 
-    def __init__(self, address: str | None, workers: int) -> None:
-        self.address, self.workers = address, workers
-        self._home: Path | None = None
-        self._not_rays = processes.descendants()
+    def __init__(self, models: int, workers_each: int, device: Device, joined: bool) -> None:
+        self.workers, self.joined = workers_each, joined
+        self._board = ray.remote(**ON_HEAD)(workers.Board).remote()
+        up, most = self._survey()
+        self.shares = Shares.of(most, models, workers_each, device)
+        self._up_at_start = places(up, 1, self.shares.gpus)
+        # Held while a model trains or is evaluated, so that the others wait here and not in Ray, which times out.
+        self.slot = threading.Semaphore(self.shares.slots)
 
-    def start(self, models: int) -> None:
-        import ray
+    def extract(self, step: Step, images: dict[str, Location], shards: Location, settings: FeatureSettings) -> None:
+        """Add the images, given by their stamps, to the shards: one extractor for each GPU, or else each CPU."""
+        size, named = GPU_SHARD if self.shares.gpus else CPU_SHARD, list(images.items())
+        pieces = [dict(named[start : start + size]) for start in range(0, len(named), size)]
+        count = max(self._up_at_start, self.shares.slots * self.workers)
+        self._spread(step, {}, count, pieces, len(images), workers.extract, shards, settings)
 
-        from flipdial.workers import Board
+    def evaluate(self, step: Step, job: EvaluationJob, inputs: dict[str, Location], parts: list[range]) -> list[Part]:
+        missing = [part for part in parts if not read_own_json(workers.part_file(step.scratch, part))]
+        if len(missing) < len(parts):
+            step.say(f"resumed with {len(parts) - len(missing)} of {len(parts)} parts done")
+        count = self.workers * (1 if self.shares.gpus else self.shares.cpus)
+        self._spread(step, inputs, count, missing, sum(map(len, missing)), workers.evaluate, job)
+        return [read_json(workers.part_file(step.scratch, part)) for part in parts]
 
-        self._not_rays = processes.descendants()
-        options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-        if self.address:
-            ray.init(self.address, **options)
-        else:
-            os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # one process less for each training
-            with self._own_home() as home:
-                ray.init("local", include_dashboard=False, _temp_dir=str(home), **options)
-        resources = ray.cluster_resources()
-        self._cpus, self._gpus = int(resources.get("CPU", 0)), int(resources.get("GPU", 0))
-        self._shares = Shares.of(self._cpus, self._gpus, models, self.workers)
-        self._slots = threading.Semaphore(self._shares.slots)
-        self._board = ray.remote(num_cpus=0)(Board).remote()
+    def train(self, step: Step, job: TrainingJob, inputs: dict[str, Location], listener: Listener) -> Location:
+        """Carries on from the last checkpoint, with fewer workers if nodes are gone. Returns the model's folder."""
+        job, furthest, failures = replace(job, shares=self.workers), 0, 0
+        while True:
+            desk = self._desk(step, inputs, self.shares.cpus)
+            attempt = desk, job, self._wait_for_room(step), self.shares.resources
+            with ThreadPoolExecutor(1) as thread:
+                # Ray Train's controller starts beside its caller, which must be on a node that will stay.
+                on_head = ray.remote(**ON_HEAD)(workers.fit)
+                work = on_head.remote(*attempt).future() if self.joined else thread.submit(workers.fit, *attempt)
+                news = self._follow(step, desk, [work], attempt[2], listener)
+            if work.result():
+                return step.scratch / workers.MODEL
+            failures = 1 if news.get("resumed", 0) > furthest else failures + 1
+            furthest = max(furthest, news.get("resumed", 0))
+            if failures > RESTARTS:
+                raise UserError(f"{step.name} failed {failures} times in a row. The last time: {news['failure']}")
+            step.say("lost a worker; going back to the last checkpoint", "yellow")
 
-    @contextmanager
-    def _own_home(self) -> Iterator[Path]:
-        """A head node asks the cloud providers' metadata addresses where it is, unless its home holds this file."""
-        self._home = Path(tempfile.mkdtemp(prefix="flipdial-", dir="/tmp"))  # short, for the paths of Ray's sockets
-        (self._home / "ray_bootstrap_config.yaml").write_text("{}\n")
-        token = self._home / ".ray" / "auth_token"  # Ray would announce one that it made itself
-        token.parent.mkdir(mode=0o700)
-        token.touch(mode=0o600)
-        token.write_text(secrets.token_hex(32))
-        home = os.environ.get("HOME", str(Path.home()))
-        # Workers keep the new home, and must still find the user's downloads and packages.
-        os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", f"{home}/.cache"), "huggingface")))
-        os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-        os.environ["HOME"] = str(self._home)
+    def _spread(
+        self,
+        step: Step,
+        inputs: dict[str, Location],
+        count: int,
+        pieces: Sequence[Any],
+        total: int,
+        function: Callable[..., None],
+        *arguments: Any,
+    ) -> None:
+        """Deal the pieces out among tasks. Ray runs a task again if its worker or its node dies."""
+        # One thread each on CPUs: it is the fastest, and rounding then does not depend on the cluster.
+        desk = self._desk(step, inputs, self.shares.cpus if self.shares.gpus else 1)
+        task = ray.remote(num_cpus=desk.threads, num_gpus=self.shares.gpus, max_retries=RESTARTS)(function)
+        count = min(count, len(pieces))
+        tasks = [task.remote(desk, worker, pieces[worker::count], *arguments) for worker in range(count)]
+
+        def listen(news: dict[str, Any]) -> None:
+            step.progress(min(total, sum(done for key, done in news.items() if key.startswith("done"))), total)
+
         try:
-            yield self._home
-        finally:
-            os.environ["HOME"] = home
+            self._follow(step, desk, [each.future() for each in tasks], count, listen)
+        except BaseException:
+            for each in tasks:
+                ray.cancel(each, force=True)
+            raise
 
-    def stop(self) -> None:
-        import ray
+    def _desk(self, step: Step, inputs: dict[str, Location], threads: int) -> workers.Desk:
+        (token := step.scratch / uuid4().hex).write_bytes(b"")
+        return workers.Desk(self._board, token, threads, inputs)
 
-        # Listed first: a worker that outlives its node is no longer a descendant.
-        started = [process for process in processes.descendants() if process not in self._not_rays]
-        ray.shutdown()
-        processes.end(started)
+    def _follow(
+        self, step: Step, desk: workers.Desk, work: list[Future[Any]], count: int, listener: Listener
+    ) -> dict[str, Any]:
+        """Pass on the workers' news until they end. Returns the last of it."""
+        news: dict[str, Any] = {}
+        heard = warned = time.monotonic()
+        while True:
+            ended, running = wait(work, timeout=0.5, return_when=FIRST_EXCEPTION)
+            if (latest := desk.read()) != news:
+                if self.joined and _places(latest) != _places(news) and len(_places(latest)) == count:
+                    step.say(f"on {', '.join(_places(latest))}", "dim")
+                news, heard = latest, time.monotonic()
+                listener(news)
+            failed = next((error for each in ended if (error := each.exception())), None)
+            if failed or not running:
+                break
+            if time.monotonic() - max(heard, warned) > QUIET_SECONDS:
+                warned, started = time.monotonic(), len(_places(news)) == count
+                state = "no word from its workers" if started else "waiting for Ray to have room"
+                step.say(f"{state} for {warned - heard:.0f} s")
+                self._require_workers(self._survey()[1], heard)
+        if "error" in news:
+            raise UserError(news["error"])
+        if isinstance(failed, RayError) and not isinstance(failed, RayTaskError):
+            raise UserError(f"{step.name}: its workers kept dying, which is often for lack of memory: {failed}")
+        if failed:
+            raise failed
+        return news
 
-    def remove_files(self) -> None:
-        if self._home:
-            shutil.rmtree(self._home, ignore_errors=True)
+    def _wait_for_room(self, step: Step) -> int:
+        """How many workers to train on, once they can start. Asking for room is also what wakes an autoscaler."""
+        since, announced = time.monotonic(), 0
+        while True:
+            self._require_workers(nodes := self._survey()[1], since)
+            if count := self.shares.workers_left(nodes, self.workers):
+                room = ray.util.placement_group([self.shares.resources] * count)
+                free = room.wait(5 if time.monotonic() - since < QUIET_SECONDS else 30)
+                ray.util.remove_placement_group(room)
+                if free:
+                    if count < self.workers:
+                        step.say(f"room for {count} of {self.workers} workers, who share the same batches", "yellow")
+                    return count
+            else:
+                time.sleep(2)
+            if (waited := time.monotonic() - since) >= announced * QUIET_SECONDS:
+                announced += 1
+                step.say(f"waiting for Ray to have room for {waited:.0f} s")
 
-    def extract(self, images: list[Path], settings: FeatureSettings) -> Iterator[np.ndarray]:
-        """The images' features, a shard at a time and in order, from one extractor for each GPU or else each CPU."""
-        import ray
-        from ray.util import ActorPool
+    def _require_workers(self, nodes: Nodes, since: float) -> None:
+        if not self.shares.workers_left(nodes, 1) and time.monotonic() - since > EMPTY_SECONDS:
+            raise UserError("the cluster has lost all its worker nodes. Once it has some, the same command carries on.")
 
-        from flipdial.workers import Extractor
-
-        size = GPU_SHARD if self._gpus else CPU_SHARD
-        shards = [images[start : start + size] for start in range(0, len(images), size)]
-        count = min(self._gpus or self._cpus, self._cpus, len(shards))
-        cpus = self._cpus // count
-        extractor = ray.remote(num_cpus=cpus, num_gpus=self._shares.gpus)(Extractor)
-        actors = [extractor.remote(settings, cpus) for _ in range(count)]
-        try:
-            with _users_errors():
-                yield from ActorPool(actors).map(lambda actor, shard: actor.extract.remote(shard), shards)
-        finally:
-            for actor in actors:
-                ray.kill(actor)
-
-    def train(self, job: TrainingJob, checkpoints: Path, listener: Listener) -> None:
-        """Resumes from whatever is in `checkpoints`."""
-        from ray.train import CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
-        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-
-        from flipdial import workers
-
-        shares, channel = self._shares, workers.Channel(self._board, uuid4().hex)
-        resources = {"CPU": shares.cpus} | ({"GPU": 1} if shares.gpus else {})
-        # Not TorchTrainer, which would open a port on every interface, and load torch in two more processes.
-        trainer = DataParallelTrainer(
-            partial(workers.train, job, shares.cpus, channel),
-            scaling_config=ScalingConfig(
-                num_workers=self.workers, use_gpu=bool(shares.gpus), resources_per_worker=resources
-            ),
-            run_config=RunConfig(
-                name=checkpoints.name,
-                storage_path=str(checkpoints.parent),
-                checkpoint_config=CheckpointConfig(num_to_keep=2),
-                failure_config=FailureConfig(max_failures=RESTARTS),
-            ),
-        )
-        with ThreadPoolExecutor(1) as thread:
-            _follow(thread.submit(trainer.fit), channel.read, listener)
-
-    def evaluate(self, job: EvaluationJob, model: Path, features: Path | None, listener: Listener) -> None:
-        import ray
-
-        from flipdial import workers
-
-        channel, cpus = (
-            workers.Channel(self._board, uuid4().hex),
-            self._shares.cpus * (1 if self._gpus else self.workers),
-        )
-        task = ray.remote(num_cpus=cpus, num_gpus=self._shares.gpus)(workers.evaluate)
-        with _users_errors():
-            _follow(task.remote(job, model, features, cpus, channel).future(), channel.read, listener)
-
-    def slot(self) -> threading.Semaphore:
-        """Held while a model trains or is evaluated, so that the others wait here and not in Ray, which times out."""
-        return self._slots
+    def _survey(self) -> tuple[Nodes, Nodes]:
+        """The nodes that are up, and the most that there can be."""
+        up, most = ray.get(ray.remote(**ON_HEAD)(workers.survey).remote()) if self.joined else workers.survey()
+        return up, most or up
 
 
-def _follow(work: Future[Any], read: Callable[[], dict[str, Any]], listener: Listener) -> None:
-    finished = False
-    while not finished:
-        finished = bool(wait([work], timeout=0.5).done)
-        if news := read():
-            listener(news)
-    work.result()
-    if "error" in news:
-        raise UserError(news["error"])
-
-
-@contextmanager
-def _users_errors() -> Iterator[None]:
-    """Unwrap a worker's UserError from the traceback that Ray puts around it."""
-    from ray.exceptions import RayTaskError
-
-    try:
-        yield
-    except RayTaskError as error:
-        if isinstance(error.cause, UserError):
-            raise error.cause from None
-        raise
+def _places(news: dict[str, Any]) -> list[str]:
+    return [news[key] for key in sorted(news) if key.startswith("place")]

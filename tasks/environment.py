@@ -6,6 +6,8 @@ By default they report usage to their makers. These must be set before any of th
 import os
 from pathlib import Path
 
+from flipdial.storage import keep_off_metadata
+
 NO_REPORTING = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -25,17 +27,22 @@ DEFAULTS = {
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # the command reports failures itself
     "MLFLOW_LOGGING_LEVEL": "WARNING",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",  # every checkpoint waits this long
+    # MLflow would wait minutes for a server that is gone.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
 }
+RAY_TRAIN = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}  # how soon it notices that a training has ended
+FOR_NODES = NO_REPORTING | RAY_TRAIN
 
 
 def keep_private() -> None:
     os.environ.update(NO_REPORTING)
+    keep_off_metadata()
 
 
 def prepare(prefect_home: Path, local_ray: bool = True) -> None:
     keep_private()
     if local_ray:
         os.environ.update(LOOPBACK_ONLY)
-    for name, value in (DEFAULTS | {"PREFECT_HOME": str(prefect_home)}).items():
+    for name, value in (DEFAULTS | RAY_TRAIN | {"PREFECT_HOME": str(prefect_home)}).items():
         os.environ.setdefault(name, value)

@@ -11,12 +11,12 @@ from typing import Any
 
 import flipdial
 from flipdial.data.folder import image_ids_in
-from flipdial.errors import UserError
-from flipdial.files import read_json, write_json
+from flipdial.files import read_own_json, write_json
+from flipdial.storage import Location, absolute, explaining_failures
 
 LIBRARY = Path(flipdial.__file__).parent
-# These only hold defaults. A stage's key has the values that it was given.
-NOT_CODE = {"flipdial.settings", "flipdial.models.registry"}
+# These hold defaults, of which a stage's key has the values, or only carry files about.
+NOT_CODE = {"flipdial.settings", "flipdial.models.registry", "flipdial.storage"}
 
 
 def fingerprint(*values: Any) -> str:
@@ -60,15 +60,12 @@ class FileFacts:
 
     def __init__(self, memory: Path) -> None:
         self._memory, self._changed = memory, False
-        try:
-            self._facts: dict[str, dict[str, Any]] = read_json(memory)
-        except UserError:
-            self._facts = {}
+        self._facts: dict[str, dict[str, Any]] = read_own_json(memory) or {}
 
-    def digest(self, file: Path) -> str:
+    def digest(self, file: Location) -> str:
         return str(self._of(file)["digest"])
 
-    def image_ids(self, dialogue_file: Path) -> list[int]:
+    def image_ids(self, dialogue_file: Location) -> list[int]:
         facts = self._of(dialogue_file)
         if "image_ids" not in facts:
             facts["image_ids"], self._changed = image_ids_in(dialogue_file.read_bytes()), True
@@ -78,15 +75,19 @@ class FileFacts:
         if self._changed:
             write_json(self._memory, self._facts, indent=None)
 
-    def _of(self, file: Path) -> dict[str, Any]:
-        try:
-            status, name = file.stat(), str(file.resolve())
-            # The change time cannot be set back, so an edit that keeps the size and modification time still shows.
-            stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    def _of(self, file: Location) -> dict[str, Any]:
+        with explaining_failures(file):
+            name, stamp = str(absolute(file)), _stamp(file)
             if self._facts.get(name, {}).get("stamp") != stamp:
                 with file.open("rb") as content:
-                    self._facts[name] = {"stamp": stamp, "digest": hashlib.file_digest(content, "sha256").hexdigest()}
-                self._changed = True
-        except OSError as error:
-            raise UserError(f"{file}: {error.strerror}") from None
+                    digest = hashlib.file_digest(content, "sha256")  # type: ignore[arg-type]
+                self._facts[name], self._changed = {"stamp": stamp, "digest": digest.hexdigest()}, True
         return self._facts[name]
+
+
+def _stamp(file: Location) -> list[Any]:
+    if not isinstance(file, Path):
+        return [file.fs.info(file.path)["ETag"]]
+    status = file.stat()
+    # The change time cannot be set back, so an edit that keeps the size and modification time still shows.
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]

@@ -6,14 +6,35 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from filelock import FileLock
+
+from flipdial.errors import UserError
+
+
+def require_server() -> None:
+    import httpx
+    from prefect import get_client
+
+    try:
+        with get_client(sync_client=True, httpx_settings={"timeout": 4}) as client:
+            client.api_version()
+    except (httpx.HTTPError, RuntimeError, ValueError) as error:
+        cause = str(error).partition("\n")[0] or "no answer"
+        raise UserError(
+            f"cannot use the Prefect server that PREFECT_API_URL names: {cause}. "
+            "Its password goes in PREFECT_API_AUTH_STRING."
+        ) from None
+
 
 @contextmanager
-def temporary_server() -> Iterator[None]:
-    """Starts it without waiting, unless PREFECT_API_URL names a server. Enter before Prefect is imported."""
+def prefect_server() -> Iterator[None]:
+    """The server that PREFECT_API_URL names, or else one that starts meanwhile. Enter before Prefect is imported."""
     if os.environ.get("PREFECT_API_URL"):
+        require_server()
         yield
         return
     password = f"flipdial:{secrets.token_hex(16)}"
@@ -26,7 +47,7 @@ def temporary_server() -> Iterator[None]:
     # Requests queue on the socket until the server is ready for them.
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        open(f"{os.environ['PREFECT_HOME']}/server.log", "w") as log,
+        open(f"{os.environ['PREFECT_HOME']}/server.log", "a") as log,
     ):
         server = subprocess.Popen(
             [sys.executable, "-P", __file__, str(listener.fileno())],
@@ -56,7 +77,17 @@ def _serve(listener: int) -> None:
     from prefect.server.api.server import create_app
 
     config = uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error")
-    uvicorn.Server(config).run([socket.socket(fileno=listener)])
+    server = uvicorn.Server(config)
+    # Two runs that start at once must not both create the database.
+    (starting := FileLock(f"{os.environ['PREFECT_HOME']}/starting.lock", thread_local=False)).acquire()
+
+    def release_once_started() -> None:
+        while not server.started:
+            time.sleep(0.1)
+        starting.release()
+
+    threading.Thread(target=release_once_started, daemon=True).start()
+    server.run([socket.socket(fileno=listener)])
 
 
 if __name__ == "__main__":

@@ -1,51 +1,50 @@
 """A stage as a Prefect task. The store decides what is cached: Prefect's cache cannot see files change."""
 
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
+from flipdial.storage import Location, explaining_failures
 from tasks import stages
-from tasks.cluster import Cluster
+from tasks.locks import locked
 from tasks.stage import Stage
-from tasks.store import is_finished, lock, writing
-from tasks.terminal import Terminal
-from tasks.tracking import Tracker
+from tasks.step import Services, Step
+from tasks.store import is_finished
 
 
-@dataclass(frozen=True)
-class Services:
-    cluster: Cluster
-    tracker: Tracker
-    terminal: Terminal
+def as_task(stage: Stage, folder: Location, services: Services) -> Task[[dict[str, Location]], Location]:
+    say = partial(services.terminal.status, stage.name)
 
-
-def as_task(stage: Stage, out: Path, services: Services) -> Task[[dict[str, Path]], Path]:
     @task(name=stage.kind, task_run_name=lambda: stage.name, cache_policy=NO_CACHE, persist_result=False)
-    def run(inputs: dict[str, Path]) -> Path:
-        with lock(out):
-            if is_finished(out):  # another run made it in the meantime
-                services.terminal.status(stage.name, "cached", "dim")
-            else:
-                _work(stage, inputs, out, services)
-        return out
+    def run(inputs: dict[str, Location]) -> Location:
+        try:
+            with explaining_failures(folder), locked(folder, lambda: say("waiting for another run's lock")) as confirm:
+                if is_finished(folder):  # another run made it in the meantime
+                    say("cached", "dim")
+                else:
+                    _work(stage, inputs, folder, confirm, services)
+        except Exception:
+            say("failed", "red")
+            raise
+        return folder
 
     return run
 
 
-def _work(stage: Stage, inputs: dict[str, Path], out: Path, services: Services) -> None:
-    step = stages.Step(stage.name, stage.label, out, services.cluster, services.tracker, services.terminal)
-    with services.cluster.slot() if stage.on_ray and stage.kind != "features" else nullcontext():
+def _work(
+    stage: Stage, inputs: dict[str, Location], folder: Location, confirm: Callable[[], None], services: Services
+) -> None:
+    store, cluster = services.store, services.cluster
+    with cluster.slot if cluster and stage.on_ray and stage.kind != "features" else nullcontext():
         started = time.monotonic()
         if stage.on_ray:  # its workers take a while to report
             services.terminal.status(stage.name, "started", "dim")
-        try:
-            with writing(out):
-                getattr(stages, stage.task)(step, **stage.settings, **stage.context, **inputs)
-        except Exception:
-            services.terminal.status(stage.name, "failed", "red")
-            raise
-    services.terminal.status(stage.name, f"done in {time.monotonic() - started:.0f} s", "green")
+        local = {name: store.local(each) for name, each in inputs.items()}
+        with store.writing(folder, confirm) as out:
+            step = Step(stage.name, stage.label, folder, out, services)
+            getattr(stages, stage.task)(step, **stage.settings, **stage.context, **local)
+    step.say(f"done in {time.monotonic() - started:.0f} s", "green")

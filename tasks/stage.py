@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
+from flipdial.storage import Location
 from tasks.fingerprints import code_fingerprint, fingerprint
 
-KINDS = ("scenes", "tokenize", "vocab", "word2vec", "candidates", "features", "train", "evaluate", "report")
+Kind = Literal["scenes", "tokenize", "vocab", "word2vec", "candidates", "features", "train", "evaluate", "report"]
+KINDS: tuple[str, ...] = get_args(Kind)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class Stage:
         """Covers the settings and data of this stage and the earlier ones, and none of their code."""
         return fingerprint(self.task, self.settings, self.content, {name: s.intent for name, s in self.inputs.items()})
 
-    def key(self, inputs: dict[str, Path]) -> str:
+    def key(self, inputs: dict[str, Location]) -> str:
         """inputs: the folders, which are named by their keys, that it will read."""
         version = fingerprint(code_fingerprint(self.modules), {name: folder.name for name, folder in inputs.items()})
         return f"{self.intent}-{version}"

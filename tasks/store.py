@@ -1,15 +1,14 @@
 """The stage store: each result is a folder named by its key, and counts once its marker is there."""
 
 import re
-import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
-
-from flipdial.errors import UserError
-from flipdial.files import read_json, write_json
+from flipdial.files import read_own_json, write_json
+from flipdial.storage import Location, copy_file, make_folder, remove, sizes
+from tasks.locks import locked
 from tasks.stage import KINDS, Stage
 
 KEY = re.compile("[0-9a-f]{16}(-[0-9a-f]{16})?")
@@ -19,65 +18,94 @@ SCRATCH = ".scratch"
 
 
 class Store:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    """copies: the local folder where stages read and write. For a store in S3 it mirrors what this machine has used."""
 
-    def folder(self, stage: Stage, inputs: dict[str, Path]) -> Path:
+    def __init__(self, root: Location, copies: Path) -> None:
+        self.root, self.copies = root, root if isinstance(root, Path) else copies
+
+    def folder(self, stage: Stage, inputs: dict[str, Location]) -> Location:
         return self.root / stage.kind / stage.key(inputs)
 
-    def shards(self, name: str) -> Path:
+    def shards(self, name: str) -> Location:
         return self.root / "shards" / name
 
-    def newest_by_any_code(self, stage: Stage) -> Path | None:
+    def newest_by_any_code(self, stage: Stage) -> Location | None:
         """A finished result for this stage's settings and data, whichever code made it."""
-        finished = filter(is_finished, (self.root / stage.kind).glob(f"{stage.intent}-*"))
-        return max(finished, key=lambda folder: (folder / MARKER).stat().st_mtime_ns, default=None)
+        found = (folder for folder in (self.root / stage.kind).glob(f"{stage.intent}-*") if KEY.fullmatch(folder.name))
+        return max(filter(is_finished, found), key=lambda folder: read_own_json(folder / MARKER)["time"], default=None)
 
-    def everything(self) -> list[Path]:
+    def everything(self) -> list[Location]:
         """Only folders with the store's own kind of name, in case a workspace is also used for other things."""
-        found = (folder for kind in (*KINDS, "shards") for folder in self.root.glob(f"{kind}/*"))
-        return sorted(folder for folder in found if KEY.fullmatch(folder.name))
+        roots = dict.fromkeys([self.root, self.copies])
+        found = (folder for root in roots for kind in (*KINDS, "shards") for folder in root.glob(f"{kind}/*"))
+        return sorted((folder for folder in found if KEY.fullmatch(folder.name)), key=str)
 
     def create(self) -> None:
-        self.root.mkdir(parents=True, exist_ok=True)
-        # The standard mark of a cache. It keeps the drawn scenes out of a search for the user's images.
-        (self.root / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+        for root in dict.fromkeys([self.root, self.copies]):
+            make_folder(root)
+            # The standard mark of a cache. It keeps the drawn scenes out of a search for the user's images.
+            (root / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+
+    def local(self, folder: Location) -> Path:
+        """A finished result, on this machine."""
+        copy = self._copy_of(folder)
+        if copy != folder:
+            with locked(copy):
+                marker = read_own_json(folder / MARKER)
+                if not (is_finished(copy) and read_own_json(copy / MARKER) == marker):
+                    remove(copy)
+                    for name in [*(marker["sizes"] if marker else []), MARKER]:
+                        copy_file(folder / name, copy / name)
+                    if not is_finished(copy):
+                        raise OSError(f"{folder} changed while it was being fetched. Run this again.")
+        return copy
+
+    def original(self, path: Location) -> Location | None:
+        """Where a local path of the store is for every machine."""
+        if isinstance(path, Path) and path.is_relative_to(self.copies):
+            return self.root / str(path.relative_to(self.copies))
+        return None
+
+    @contextmanager
+    def writing(self, folder: Location, confirm: Callable[[], None] = lambda: None) -> Iterator[Path]:
+        """An empty local folder, which becomes the result if the block ends without an error and `confirm` agrees."""
+        out = self._copy_of(folder)
+        make_folder(folder / SCRATCH)
+        out.mkdir(parents=True, exist_ok=True)
+        remove(folder / MARKER)
+        for leftover in out.iterdir():
+            if leftover.name != SCRATCH:
+                remove(leftover)
+        yield out
+        files = {name: size for name, size in sizes(out).items() if not name.startswith(SCRATCH)}
+        confirm()
+        if out != folder:
+            for name in files:
+                copy_file(out / name, folder / name)
+        marker = {"time": time.time(), "sizes": files}
+        for each in dict.fromkeys([out, folder]):
+            write_json(each / MARKER, marker)
+        remove(folder / SCRATCH)
+
+    def _copy_of(self, folder: Location) -> Path:
+        return self.copies / folder.parent.name / folder.name
 
 
-def is_finished(folder: Path) -> bool:
+def is_finished(folder: Location) -> bool:
     """Whether the marker is there, and every file that it lists still has its size."""
-    try:
-        return all((folder / name).stat().st_size == size for name, size in read_json(folder / MARKER).items())
-    except (UserError, OSError):
+    marker = read_own_json(folder / MARKER)
+    if not marker or "sizes" not in marker:
         return False
+    try:
+        return bool(marker["sizes"].items() <= sizes(folder).items())
+    except FileNotFoundError:  # another run is tidying it at this moment
+        return is_finished(folder)
 
 
-def lock(folder: Path) -> FileLock:
-    """Held by whoever writes or removes the folder, so that two runs can share a store."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder.with_name(f"{folder.name}.lock"))
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """Empty the folder of an earlier attempt's output, and mark it finished if the block ends without an error."""
-    (folder / SCRATCH).mkdir(parents=True, exist_ok=True)
-    for leftover in folder.iterdir():
-        if leftover.name != SCRATCH:
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-    yield
-    files = [file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
-    write_json(
-        folder / MARKER, {str(file): (folder / file).stat().st_size for file in files if file.parts[0] != SCRATCH}
-    )
-    shutil.rmtree(folder / SCRATCH)
-
-
-def discard(folder: Path, wait: bool = True) -> None:
-    with lock(folder).acquire(blocking=wait):
-        if folder.exists():
-            (folder / MARKER).unlink(missing_ok=True)
-            shutil.rmtree(folder)
+def discard(folder: Location, wait: bool = True) -> None:
+    with locked(folder, (lambda: None) if wait else None):
+        remove(folder / MARKER)
+        remove(folder)
 
 
 def result_files(folder: Path) -> list[Path]:

@@ -15,7 +15,7 @@ SECONDS_BETWEEN_LINES = 20
 class _Bar:
     id: TaskID
     started: float
-    done_at_start: int
+    done_at_start: float
     last_line: float
 
 
@@ -43,7 +43,7 @@ class Terminal:
                 self._display.remove_task(self._bars.pop(stage).id)
         self.say(f"  {stage:<26}  {status}", style)
 
-    def progress(self, stage: str, done: int, total: int, note: str = "") -> None:
+    def progress(self, stage: str, done: float, total: int, note: str = "") -> None:
         now = time.monotonic()
         with self._lock:
             if stage not in self._bars:

@@ -8,7 +8,7 @@ from samples import TINY, prepare, write_colour_data
 
 from flipdial.config import load_settings
 from flipdial.training.job import TrainingJob
-from flipdial.training.loop import Observer, Trainer
+from flipdial.training.loop import Trainer
 from tasks.environment import keep_private
 
 keep_private()
@@ -39,7 +39,9 @@ def make_job(prepared, tmp_path_factory):
     def make(variant, *assignments, preset="quick"):
         settings = load_settings(preset, None, [*(TINY if preset == "quick" else []), *assignments])
         recipe, out = settings.recipes[variant], tmp_path_factory.mktemp(variant)
-        job = TrainingJob(variant, recipe, settings.dev, prepared, prepared, prepared, prepared, True, out)
+        job = TrainingJob(
+            variant, recipe, settings.dev, prepared, prepared, prepared, prepared, True, out, out / ".checkpoints"
+        )
         return job if recipe.model.image else replace(job, features=None)
 
     return make
@@ -58,7 +60,7 @@ def trained(make_trainer):
     @torch.enable_grad()
     def get(variant, *assignments):
         trainer = make_trainer(variant, "train.epochs=25", "train.learning_rate=0.005", *assignments)
-        trainer.run(Observer())
+        trainer.run()
         trainer.model.eval()
         return trainer
 

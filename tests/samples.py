@@ -24,6 +24,7 @@ TINY = [
     "model.latent=8",
     "model.masked_width=8",
     "transformer.width=32",
+    "transformer.frequent_words=12",
     "train.epochs=2",
 ]
 PUBLISHED_LAYOUT = [

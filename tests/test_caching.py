@@ -13,8 +13,8 @@ from flows.commands import choose_models
 from flows.graph import Graph
 from flows.plan import make_plan
 from tasks import fingerprints
-from tasks.cluster import Shares
-from tasks.store import SCRATCH, is_finished, lock, writing
+from tasks.locks import locked
+from tasks.store import SCRATCH, Store, is_finished
 from tasks.workspace import Workspace
 
 A, B = {"train a", "evaluate a", "report"}, {"train b", "evaluate b", "report"}
@@ -38,7 +38,7 @@ class Project:
     def finish(self, *assignments):
         plan = self.plan(*assignments)
         for stage in plan.to_run:
-            with writing(plan.folders[stage]):
+            with self.workspace.store.writing(plan.folders[stage]):
                 (plan.folders[stage] / "result").write_text("whole")
         return plan
 
@@ -127,7 +127,7 @@ def test_only_takes_results_of_older_code_without_passing_them_off_as_current(pr
     plan = project.plan(only="evaluate")
     assert [stage.name for stage in plan.by_older_code] == ["train a"]
     assert [stage.name for stage in plan.to_run] == ["evaluate a"]
-    with writing(plan.folders[plan.to_run[0]]):
+    with project.workspace.store.writing(plan.folders[plan.to_run[0]]):
         pass
     assert project.to_run() == A
 
@@ -137,14 +137,20 @@ def test_a_truncated_result_is_made_again(project):
     assert project.to_run() == {"vocab"}
 
 
+def test_a_model_that_is_trained_again_loses_its_old_scores(project):
+    (project.plan().of_kind("train")["a"] / "result").write_text("who")
+    assert project.to_run() == A
+
+
 def test_an_interrupted_stage_keeps_its_scratch_folder_and_does_not_count(tmp_path):
-    with pytest.raises(KeyboardInterrupt), writing(tmp_path):
-        (tmp_path / "half").touch(), (tmp_path / SCRATCH / "checkpoint").touch()
+    store, folder = Store(tmp_path, tmp_path), tmp_path / "train" / "key"
+    with pytest.raises(KeyboardInterrupt), store.writing(folder):
+        (folder / "half").touch(), (folder / SCRATCH / "checkpoint").touch()
         raise KeyboardInterrupt
-    assert not is_finished(tmp_path)
-    with writing(tmp_path):
-        assert [file.name for file in tmp_path.rglob("*")] == [SCRATCH, "checkpoint"]
-    assert is_finished(tmp_path)
+    assert not is_finished(folder)
+    with store.writing(folder):
+        assert [file.name for file in folder.rglob("*")] == [SCRATCH, "checkpoint"]
+    assert is_finished(folder)
 
 
 def test_clean_frees_only_what_no_runs_folder_uses_and_nobody_is_writing(project, tmp_path):
@@ -158,7 +164,7 @@ def test_clean_frees_only_what_no_runs_folder_uses_and_nobody_is_writing(project
     (tmp_path / "dropped").rmdir()
     assert len(workspace.clean(dry_run=True)) == 3
     assert project.to_run("a.epochs=77") == set()
-    with lock(dropped.of_kind("report")[""]):
+    with locked(dropped.of_kind("report")[""]):
         workspace.clean(dry_run=False)
     assert project.to_run("a.epochs=77") == {"train a", "evaluate a"}
     assert project.to_run() == set()
@@ -167,11 +173,3 @@ def test_clean_frees_only_what_no_runs_folder_uses_and_nobody_is_writing(project
 def test_a_workspace_inside_the_data_folder_is_not_searched_for_images(project):
     shutil.move(project.data / "val", project.workspace.store.root / "val")
     assert set(DataFolder(project.data.parent).images({3, 4})) == {3}
-
-
-def test_variants_train_side_by_side_when_resources_allow():
-    assert Shares.of(cpus=2, gpus=0, models=4, workers=1) == Shares(slots=2, cpus=1, gpus=0)
-    assert Shares.of(cpus=2, gpus=0, models=1, workers=1) == Shares(slots=1, cpus=2, gpus=0)
-    assert Shares.of(cpus=32, gpus=4, models=4, workers=2) == Shares(slots=2, cpus=8, gpus=1)
-    with pytest.raises(UserError, match="needs 3 CPUs, but Ray has 2"):
-        Shares.of(cpus=2, gpus=0, models=1, workers=3)

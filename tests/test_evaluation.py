@@ -13,6 +13,7 @@ from flipdial.data.visdial import read_dialogues
 from flipdial.evaluation.baselines import AnswerCounts, evaluate_baselines
 from flipdial.evaluation.evaluator import Evaluator
 from flipdial.evaluation.job import EvaluationJob
+from flipdial.evaluation.parts import combine, cut_into_parts
 from flipdial.evaluation.report import ReportSources, write_report
 from flipdial.evaluation.similarity import Similarity
 from flipdial.models.card import ModelCard
@@ -22,9 +23,11 @@ from flipdial.settings import EvaluateSettings
 
 @pytest.fixture(scope="module")
 def evaluate(prepared, tmp_path_factory):
-    def run(model, candidates=prepared):
-        job = EvaluationJob(EvaluateSettings(), prepared, candidates, prepared, tmp_path_factory.mktemp("evaluation"))
-        Evaluator(job, model, prepared, lambda done, total: None).run() if model else evaluate_baselines(job)
+    def run(model, candidates=prepared, parts=(range(20),), **settings):
+        job = EvaluationJob(
+            EvaluateSettings(**settings), prepared, candidates, prepared, tmp_path_factory.mktemp("evaluation")
+        )
+        combine(job, list(map(Evaluator(job, model, prepared).measure, parts))) if model else evaluate_baselines(job)
         return job.out
 
     return run
@@ -97,6 +100,34 @@ def test_every_protocol_gets_a_row_and_every_score_an_interval(evaluate, trained
         for name, value in row["metrics"].items():
             assert row["intervals"][name][0] - 1e-9 <= value <= row["intervals"][name][1] + 1e-9
     assert rows[trained(variant).model.protocols[0]]["metrics"]["mrr"] > 0.7
+
+
+@pytest.mark.parametrize("dialogues", [1, 40, 41, 145, 2064, 40504])
+def test_parts_hold_every_dialogue_once(dialogues):
+    parts = cut_into_parts(dialogues)
+    assert [dialogue for part in parts for dialogue in part] == list(range(dialogues))
+    assert max(map(len, parts)) <= min(512, min(map(len, parts)) + 1)
+
+
+@pytest.mark.parametrize("variant", ["a", "bar8", "transformer"])
+def test_uneven_parts_give_the_scores_of_the_whole(evaluate, trained, variant):
+    model, parts = trained(variant).job.out, [range(7), range(7, 8), range(8, 20)]
+    whole, sharded = stored(evaluate(model)), stored(evaluate(model, parts=parts))
+    assert sharded["examples"] == whole["examples"]
+    assert sharded["latent"] == (whole["latent"] and pytest.approx(whole["latent"], rel=1e-4))
+    for row, expected in zip(sharded["rows"], whole["rows"], strict=True):
+        assert (row["count"], row["metrics"].keys()) == (expected["count"], expected["metrics"].keys())
+        for name in row["metrics"].keys() - {"distinct_answers"}:  # which is measured on the first part alone
+            assert row["metrics"][name] == pytest.approx(expected["metrics"][name], rel=1e-4), name
+            assert row["intervals"][name] == pytest.approx(expected["intervals"][name], rel=1e-4, abs=1e-6), name
+
+
+def test_without_writing_a_model_is_only_ranked(evaluate, trained, data, prepared, tmp_path):
+    model = trained("transformer").job.out
+    evaluation = evaluate(model, writing=False)
+    assert stored(evaluation)["rows"] == stored(evaluate(model))["rows"][:2]
+    page = report(data, prepared, {"t": model}, {"t": evaluation, "baselines": evaluate(None)}, tmp_path)
+    assert "calibrated likelihood" in page and "Sampled answers" not in page
 
 
 def test_the_published_layout_is_evaluated_under_every_protocol_too(evaluate, trained):

@@ -11,7 +11,6 @@ from flipdial.data.batches import Batch, Shape
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import Vocabulary
 from flipdial.models.registry import VARIANTS
-from flipdial.training.loop import Observer
 
 V, E, L, T = 9710, 256, 64, 10
 MAPS = (64, 8, 8)
@@ -81,6 +80,6 @@ def test_the_paper_preset_trains(make_trainer, variant):
     trainer = make_trainer(variant, "train.max_steps=4", "train.batch_size=3", preset="paper")
     with torch.no_grad():
         before = trainer.model(trainer.train_set.batch([0, 1]), 1).ce
-    trainer.run(Observer())
+    trainer.run()
     assert trainer.model.train()(trainer.train_set.batch([0, 1]), 1).ce < before
     assert math.isfinite(trainer.state.curves[0]["dev/loss"])

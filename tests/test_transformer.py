@@ -1,5 +1,7 @@
 import shutil
+from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,9 +10,12 @@ from samples import COLOURS
 
 from flipdial.data.batches import ANSWER, QUESTION
 from flipdial.data.dialogues import Sentences
-from flipdial.models.base import Sampling
-from flipdial.models.bigram import Bigram
-from flipdial.models.packing import pack, prefix_tree
+from flipdial.models import heads
+from flipdial.models.base import DialogueModel, Sampling
+from flipdial.models.calibration import Calibration
+from flipdial.models.context import Context
+from flipdial.models.heads import TwoLevelSoftmax
+from flipdial.models.packing import gist_at_markers, pack, prefix_tree
 from flipdial.models.saved import load_model
 from flipdial.training.optimiser import Muon
 
@@ -67,21 +72,78 @@ def test_the_tree_gives_each_option_the_likelihood_of_a_plain_pass(trainer):
     torch.testing.assert_close(fast, expected, atol=2e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize("gradients", [False, True])
+def test_the_context_gives_the_states_of_the_networks_own_attention(trainer, gradients):
+    network, lengths = trainer.model.network, torch.tensor([5, 2, 7])
+    embedded, real = torch.randn(3, 7, network.config.hidden_size) * 0.1, torch.arange(7) < lengths[:, None]
+    with torch.set_grad_enabled(gradients):
+        states = Context(network, torch.zeros_like(lengths)).read(embedded, real)
+    plain = deepcopy(network)
+    plain.set_attn_implementation("eager")
+    expected = plain.base_model(inputs_embeds=embedded).last_hidden_state
+    torch.testing.assert_close(states[real], expected[real], atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("slot", [QUESTION, ANSWER])
-def test_writing_with_the_cache_equals_rereading_the_dialogue_for_each_word(trainer, slot):
+def test_each_word_written_with_the_cache_is_the_likeliest_by_the_tree(trainer, slot):
     model, batch = trainer.model, trainer.dev_set.batch([0, 1, 2]).before(1, slot)
-    fast = model.write(batch, slot, Sampling(greedy=True)).words[:, 0, slot]
-    for row, words in enumerate(fast):
-        own = batch[row : row + 1].before(1, slot)
-        for position, word in enumerate(words[:4].tolist()):
-            memory = model._read(own)
-            state = memory.states[0, memory.markers[0, 3 + slot] + position]
-            logits = torch.nn.functional.linear(state, *model._head())[model.rows]
-            logits[model.language.unspoken + [0] * (position == 0)] = -torch.inf
-            assert logits[word] == pytest.approx(logits.max().item(), abs=1e-3)
-            own.words[0, 1, slot, position] = word
-            if word == 0:
-                break
+    written = model.write(batch, slot, Sampling(greedy=True)).words[:, 0, slot]
+    every_word = model.speakable.nonzero()[:, 0]
+    for row, words in enumerate(written):
+        for position in range(min(3, 1 + int((words != 0).sum()))):
+            choices = every_word[position == 0 :]
+            # Options that fill their room have no end to score, so these differ in their last word alone.
+            options = torch.column_stack([words[:position].expand(len(choices), -1), choices])
+            scores = model.likelihood(model.read(batch[row : row + 1], 3 + slot), options[None])[0]
+            assert scores[choices == words[position]].item() == pytest.approx(scores.max().item(), abs=1e-3)
+
+
+def test_the_next_words_probabilities_sum_to_one(trainer):
+    model = trainer.model
+    reading, words = model.read(trainer.dev_set.batch([0]), 2), torch.arange(len(model.rows))
+    total = model.likelihood(reading, words[None, :, None]).exp().sum().item()
+    assert total == pytest.approx(1, abs=0.3 if model.settings.base else 1e-4)  # a base has rows that no id names
+
+
+@pytest.mark.parametrize(("slots", "own_history"), [((ANSWER,), False), ((ANSWER,), True), ((QUESTION, ANSWER), True)])
+def test_reading_each_sentence_once_equals_rereading_the_dialogue(trainer, slots, own_history):
+    model, batch = trainer.model, trainer.train_set.batch(np.arange(6))
+    assert not batch.present.all()
+    fast, plain = (
+        kind.converse(model, batch, slots, own_history, Sampling(3)) for kind in (type(model), DialogueModel)
+    )
+    assert torch.equal(fast.output, plain.output) and torch.equal(fast.dialogue.words, plain.dialogue.words)
+    torch.testing.assert_close(fast.cross_entropy, plain.cross_entropy, atol=2e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("held", [0, 10**9])
+def test_the_two_level_softmax_and_its_gradient_equal_the_whole_distributions(monkeypatch, held):
+    monkeypatch.setattr(heads, "HELD_LOGITS", held)
+    softmax, states, weight = TwoLevelSoftmax(9000, 4, 7), torch.randn(700, 4), torch.randn(9000, 4, requires_grad=True)
+    after, words = torch.randint(700, (2000,)), torch.randint(20, (2000,))
+    fast, chances = softmax(states, weight, after, words), softmax.distribution(states, weight)
+    torch.testing.assert_close(chances.sum(dim=1), torch.ones(700))
+    torch.testing.assert_close(fast, plain := chances[after, words].log())
+    torch.testing.assert_close(*(torch.autograd.grad(logs.mean(), weight) for logs in (fast, plain)))
+
+
+def test_a_marker_carries_the_sentence_before_it_and_no_other():
+    words = torch.tensor([[0, 1, 2, 3, 4, 0, 0, 5], [0, 9, 0, 0, 0, 0, 0, 0]])
+    assert gist_at_markers(words[..., None].float(), words)[..., 0].tolist() == [
+        [0, 0, 0, 0, 0, 10 / 2, 0, 0],
+        [0, 0, 9, 0, 0, 0, 0, 0],
+    ]
+
+
+def test_training_in_bfloat16_gives_nearly_the_same_loss_and_gradient(trainer, monkeypatch):
+    model, batch, results = trainer.model, trainer.dev_set.batch([0, 1, 2]), []
+    for lowered in (False, True):
+        monkeypatch.setattr(model, "_lower_precision", partial(torch.autocast, "cpu", torch.bfloat16, lowered))
+        with torch.enable_grad():
+            loss = model(batch, 1).objective
+            results.append((loss.item(), torch.autograd.grad(loss, model.markers)[0].flatten()))
+    assert results[1][0] == pytest.approx(results[0][0], rel=0.03)
+    assert torch.cosine_similarity(results[0][1], results[1][1], dim=0) > 0.95
 
 
 def test_a_dialogue_is_packed_without_padding(trainer):
@@ -108,8 +170,8 @@ def test_a_bases_first_gradient_does_not_explode(make_trainer, tiny_base):
 
 
 def test_the_bigram_model_matches_a_worked_example():
-    bigram = Bigram(4)
-    bigram.fit(torch.tensor([[2, 0, 0], [2, 3, 0]]))  # counts: end 2, word 2 twice, word 3 once
+    bigram = Calibration(4)
+    bigram.count(torch.tensor([[2, 0, 0], [2, 3, 0]]))  # counts: end 2, word 2 twice, word 3 once
     expected = (2 + 10 * 3 / 9) / (2 + 10) * (1 + 10 * 3 / 9) / (2 + 10)
     assert bigram(torch.tensor([2, 0, 0])).exp().item() == pytest.approx(expected)
 

@@ -95,6 +95,11 @@ class Corpus:
             self.seeds[index],
         )
 
+    def spoken(self, slot: int | slice = slice(None)) -> Tensor:
+        """Every question or answer of the split, or both: (sentences, length)."""
+        entries = self.entries[..., slot]
+        return self.sentences[entries[entries != ABSENT]]
+
     def in_order(self, size: int) -> Sequence[np.ndarray]:
         return split_evenly(np.arange(len(self)), size)
 

@@ -130,6 +130,12 @@ class Candidates:
             relevance=self.relevance[rows],
         )
 
+    def of_dialogues(self, dialogues: range) -> "Candidates":
+        """The rounds of these dialogues, numbered as in a split of them alone."""
+        own = self.select((self.dialogue >= dialogues.start) & (self.dialogue < dialogues.stop))
+        sentences, (options,) = own.sentences.used_by(own.options)
+        return replace(own, sentences=sentences, options=options, dialogue=own.dialogue - dialogues.start)
+
     def save(self, folder: Path, split: str) -> None:
         self.sentences.save(folder / f"{split}.options.parquet")
         columns = {

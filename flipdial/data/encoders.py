@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +15,11 @@ from torchvision import transforms
 from flipdial.data.images import open_image
 from flipdial.errors import UserError
 from flipdial.settings import FeatureSettings
+from flipdial.storage import Location
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CPU_BATCH, GPU_BATCH = 32, 128
+DOWNLOADS = 16  # at once, from S3
 
 
 def _vgg16(repository: str) -> nn.Module:
@@ -35,6 +38,12 @@ def _vgg16(repository: str) -> nn.Module:
     network.set_submodule("classifier.6", nn.Identity())
     network.load_state_dict(state, assign=True)
     return network
+
+
+def _vgg16_grid(repository: str) -> nn.Module:
+    """VGG-16 up to conv4_3, averaged in each quarter of the picture. It keeps the places and colours that fc7 drops."""
+    layers: Any = _vgg16(repository).features
+    return nn.Sequential(*layers[:23], nn.AdaptiveAvgPool2d(2), nn.Flatten())
 
 
 def _siglip(repository: str) -> nn.Module:
@@ -60,6 +69,7 @@ class Pretrained:
 
 ENCODERS = {
     "vgg16": Pretrained("timm/vgg16.tv_in1k", _vgg16, IMAGENET, lambda network, pixels: network(pixels)),
+    "vgg16-grid": Pretrained("timm/vgg16.tv_in1k", _vgg16_grid, IMAGENET, lambda network, pixels: network(pixels)),
     "siglip": Pretrained(
         "google/siglip-base-patch16-224",
         _siglip,
@@ -92,10 +102,11 @@ class ImageEncoder:
             ]
         )
 
-    def batches(self, images: Sequence[str | Path | Image.Image]) -> Iterator[np.ndarray]:
+    def batches(self, images: Sequence[str | Location | Image.Image]) -> Iterator[np.ndarray]:
         """The images' features, (images, size), a batch at a time. The next batch is decoded meanwhile."""
         size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        local = all(isinstance(image, str | Path | Image.Image) for image in images)
+        with ThreadPoolExecutor(torch.get_num_threads() if local else DOWNLOADS) as pool:
 
             def decode(start: int) -> Iterator[Tensor]:
                 return pool.map(lambda image: self.prepare(open_image(image)), images[start : start + size])
@@ -105,7 +116,7 @@ class ImageEncoder:
                 prepared, upcoming = list(upcoming), decode(start)
                 yield self._encode(torch.stack(prepared))
 
-    def __call__(self, images: Sequence[str | Path | Image.Image]) -> np.ndarray:
+    def __call__(self, images: Sequence[str | Location | Image.Image]) -> np.ndarray:
         return np.concatenate(list(self.batches(images)))
 
     @torch.inference_mode()

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from flipdial.data.columns import from_lists, to_lists
 from flipdial.errors import UserError
+from flipdial.storage import Location
 
 FILE = "features.parquet"
 
@@ -31,10 +32,11 @@ def load_features(folder: Path | None, image_ids: np.ndarray) -> np.ndarray:
     return from_lists(table["features"].take(rows))
 
 
-def adopt_precomputed(file: Path, image_ids: dict[Path, list[int]], out: Path) -> None:
+def adopt_precomputed(file: Location, image_ids: dict[Location, list[int]], out: Path) -> None:
     """Check the user's features against the ids that each dialogue file names, and keep those."""
     try:
-        table = pq.read_table(file)
+        with file.open("rb") as content:
+            table = pq.ParquetFile(content).read()
         if missing := {"image_id", "features"} - set(table.column_names):
             raise UserError(f"{file}: the column {min(missing)!r} is missing. It has {table.column_names}.")
         ids, lists = table["image_id"].cast(pa.int64()), table["features"].cast(pa.large_list(pa.float32()))

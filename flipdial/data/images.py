@@ -6,14 +6,17 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from flipdial.errors import UserError
+from flipdial.storage import Location
 
 
-def open_image(source: str | Path | Image.Image) -> Image.Image:
+def open_image(source: str | Location | Image.Image) -> Image.Image:
     if isinstance(source, Image.Image):
         return _upright_rgb(source)
     try:
-        with Image.open(source) as image:
+        with (Path(source) if isinstance(source, str) else source).open("rb") as content, Image.open(content) as image:
             return _upright_rgb(image)
+    except Image.UnidentifiedImageError:
+        raise UserError(f"{source}: cannot be read as an image: it is in no known format") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"{source}: cannot be read as an image: {getattr(error, 'strerror', None) or error}") from None
 

@@ -1,7 +1,8 @@
 """Extracted features, kept in shards so that only new or changed images are ever encoded."""
 
+import hashlib
+from collections.abc import Iterable
 from pathlib import Path
-from uuid import uuid4
 
 import numpy as np
 import pyarrow as pa
@@ -9,34 +10,44 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from flipdial.data.features import FILE, features_table, write_table
-from flipdial.files import replacing
+from flipdial.storage import Location, make_folder, remove, replacing
 
 
 class Shards:
     """A folder of Parquet files whose rows are named by an image's stamp: its path, size and modification time."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
 
     def stamps(self) -> set[str]:
         stamps = set()
         for shard in self._files():
             try:
-                stamps.update(pq.read_table(shard, columns=["stamp"])["stamp"].to_pylist())
+                stamps.update(_read(shard, ["stamp"])["stamp"].to_pylist())
             except pa.ArrowInvalid:  # truncated: its images count as missing
-                shard.unlink()
+                remove(shard)
         return stamps
 
+    def file_for(self, stamps: Iterable[str]) -> Location:
+        return self.folder / f"{hashlib.sha256(repr(list(stamps)).encode()).hexdigest()[:32]}.parquet"
+
     def add(self, stamps: list[str], features: np.ndarray) -> None:
-        with replacing(self.folder / f"{uuid4().hex}.parquet") as draft:
+        with replacing(self.file_for(stamps)) as draft:
             write_table(features_table("stamp", stamps, features), draft)
 
     def gather(self, stamps: dict[int, str], out: Path) -> None:
         """Write the features stage's result for the images with these ids and stamps."""
-        table = pa.concat_tables(pq.read_table(shard) for shard in self._files())
+        table = pa.concat_tables(_read(shard) for shard in self._files())
         rows = pc.index_in(pa.array(list(stamps.values())), table["stamp"])
+        if rows.null_count:
+            raise FileNotFoundError(f"the features of {rows.null_count} images were removed meanwhile. Run this again.")
         write_table(pa.table({"image_id": list(stamps), "features": table["features"].take(rows)}), out / FILE)
 
-    def _files(self) -> list[Path]:
-        return sorted(self.folder.glob("*.parquet"))
+    def _files(self) -> list[Location]:
+        return sorted(self.folder.glob("*.parquet"), key=str)
+
+
+def _read(shard: Location, columns: list[str] | None = None) -> pa.Table:
+    with shard.open("rb") as content:
+        return pq.ParquetFile(content).read(columns)

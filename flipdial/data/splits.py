@@ -11,16 +11,17 @@ from flipdial.data.folder import DataFolder
 from flipdial.data.visdial import read_dialogues, read_relevance
 from flipdial.errors import UserError
 from flipdial.settings import DevSettings
+from flipdial.storage import Location
 
 
-def read_annotated(file: Path, dense: Path | None) -> tuple[Dialogues, Candidates | None]:
+def read_annotated(file: Location, dense: Location | None) -> tuple[Dialogues, Candidates | None]:
     dialogues, candidates = read_dialogues(file)
     if dense and candidates:
         candidates = replace(candidates, relevance=read_relevance(dense, dialogues, candidates))
     return dialogues, candidates
 
 
-def tokenize_train(file: Path, dev: DevSettings, out: Path) -> None:
+def tokenize_train(file: Location, dev: DevSettings, out: Path) -> None:
     """Write the train file as the train and dev splits, which share no image."""
     train, _ = read_dialogues(file, with_candidates=False)
     _require_answers(file, train)
@@ -56,7 +57,7 @@ def tokenize_val(folder: DataFolder, train: Path | None, out: Path) -> None:
         candidates.save(out, "val")
 
 
-def _require_answers(file: Path, dialogues: Dialogues) -> None:
+def _require_answers(file: Location, dialogues: Dialogues) -> None:
     if len(unanswered := np.argwhere((dialogues.questions != ABSENT) & (dialogues.answers == ABSENT))):
         dialogue, round_ = unanswered[0]
         raise UserError(

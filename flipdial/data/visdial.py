@@ -1,6 +1,5 @@
 """Reading VisDial's dialogue files and dense annotations, with every record checked."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,10 @@ from flipdial.data.records import RecordError, field, identifier, located, numbe
 from flipdial.data.text import normalise
 from flipdial.errors import UserError
 from flipdial.files import read_json
+from flipdial.storage import Location
 
 
-def read_dialogues(path: Path, with_candidates: bool = True) -> tuple[Dialogues, Candidates | None]:
+def read_dialogues(path: Location, with_candidates: bool = True) -> tuple[Dialogues, Candidates | None]:
     """A split's dialogues, and its candidates if it has any and they are wanted."""
     document = read_json(path, None if with_candidates else _drop_options)
     with located(str(path)):
@@ -30,7 +30,7 @@ def read_dialogues(path: Path, with_candidates: bool = True) -> tuple[Dialogues,
     return reader.finish()
 
 
-def read_relevance(path: Path, dialogues: Dialogues, candidates: Candidates) -> np.ndarray:
+def read_relevance(path: Location, dialogues: Dialogues, candidates: Candidates) -> np.ndarray:
     """Each option's relevance, (rows of `candidates`, options), from a file of dense annotations."""
     records = read_json(path)
     if not isinstance(records, list):

@@ -19,6 +19,7 @@ from flipdial.models.base import Sampling
 from flipdial.models.card import ModelCard
 from flipdial.models.saved import best_device, load_model
 from flipdial.settings import EvaluateSettings
+from flipdial.storage import Location
 
 Progress = Callable[[str, int, int], None]
 
@@ -51,7 +52,7 @@ def rank_split(
 
 
 def _features(card: ModelCard, folder: DataFolder, split: str, image_ids: np.ndarray, progress: Progress) -> np.ndarray:
-    wanted = {folder.dialogues(split): image_ids.tolist()}
+    wanted: dict[Location, list[int]] = {folder.dialogues(split): image_ids.tolist()}
     if not card.recipe.model.image:
         return load_features(None, image_ids)
     if card.precomputed_features:

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from flipdial.data.dialogues import Candidates
-from flipdial.evaluation.metrics import summarise
+from flipdial.evaluation.metrics import Measured, summarise
 from flipdial.evaluation.results import Row
 from flipdial.settings import EvaluateSettings
 
@@ -21,7 +19,7 @@ class EvaluationJob:
     vectors: Path
     out: Path
 
-    def row(self, protocol: str, candidates: Candidates, values: dict[str, tuple[np.ndarray, np.ndarray]]) -> Row:
+    def row(self, protocol: str, candidates: Candidates, values: Measured) -> Row:
         row: Row = {
             "protocol": protocol,
             "split": self.settings.split,

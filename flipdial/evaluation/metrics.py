@@ -7,6 +7,9 @@ from flipdial.data.dialogues import Candidates
 RECALL_AT = (1, 5, 10)
 RESAMPLES = 1000
 
+# By name: values, and the dialogue of each.
+Measured = dict[str, tuple[np.ndarray, np.ndarray]]
+
 
 def ranking_metrics(scores: np.ndarray, truth: np.ndarray, relevance: np.ndarray) -> dict[str, np.ndarray]:
     """Each round's metrics. scores, relevance: (rounds, options), higher is better. truth: (rounds,).
@@ -56,7 +59,7 @@ def mean_and_interval(values: np.ndarray, dialogue: np.ndarray) -> tuple[float, 
     return float(values[kept].mean()), np.quantile(means, [0.025, 0.975]).tolist()
 
 
-def summarise(values: dict[str, tuple[np.ndarray, np.ndarray]]) -> dict[str, dict[str, object]]:
+def summarise(values: Measured) -> dict[str, dict[str, object]]:
     """The "metrics" and "intervals" of a result row, from each metric's values and the dialogue of each value."""
     summaries = {name: mean_and_interval(*measured) for name, measured in values.items()}
     return {
@@ -65,7 +68,7 @@ def summarise(values: dict[str, tuple[np.ndarray, np.ndarray]]) -> dict[str, dic
     }
 
 
-def ranked(scores: np.ndarray, candidates: Candidates) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def ranked(scores: np.ndarray, candidates: Candidates) -> Measured:
     """The ranking metrics of these scores, ready for `summarise`."""
     metrics = ranking_metrics(scores, candidates.truth, candidates.relevance)
     return {name: (values, candidates.dialogue) for name, values in metrics.items()}

@@ -3,13 +3,13 @@
 import base64
 import io
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from flipdial.data.images import open_image
+from flipdial.storage import Location
 
 THUMBNAIL = (360, 360)
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
@@ -36,7 +36,7 @@ def line_chart(lines: dict[str, Line], across: str, up: str) -> str:
     return _data_uri("image/svg+xml", svg)
 
 
-def thumbnail(path: Path) -> str:
+def thumbnail(path: Location) -> str:
     image = open_image(path)
     image.thumbnail(THUMBNAIL)
     image.save(jpeg := io.BytesIO(), "JPEG", quality=85)

@@ -6,10 +6,14 @@ import numpy as np
 import torch
 
 from flipdial.data.batches import Corpus
+from flipdial.data.candidates import build_candidates
 from flipdial.data.dialogues import Candidates
+from flipdial.evaluation.metrics import ranking_metrics
 from flipdial.models.base import DialogueModel, Sampling
 
 DIALOGUES_AT_ONCE = 16
+CALIBRATION_ROUNDS = 300
+CALIBRATION_WEIGHTS = np.linspace(0, 0.6, 7)
 
 
 @torch.no_grad()
@@ -22,6 +26,10 @@ def likelihood_scores(
     advance: Callable[[int], None] = lambda dialogues: None,
 ) -> np.ndarray:
     """(rows of `candidates`, options). It reads neither the true option nor the ranked round's answer."""
+    if protocol == "calibrated":
+        return calibrated(
+            model, candidates, likelihood_scores(model, corpus, candidates, "likelihood", sampling, advance)
+        )
     distinct, identity = np.unique(model.encode(candidates.sentences, model.shape.length), axis=0, return_inverse=True)
     options = identity[candidates.options]
     # Scored in sorted order, and equal sentences once, so that rounding cannot depend on an option's position.
@@ -37,3 +45,33 @@ def likelihood_scores(
                 scores[row] = row_scores[np.searchsorted(ordered[row], options[row])]
         advance(len(dialogues))
     return scores
+
+
+def calibrated(model: DialogueModel, candidates: Candidates, likelihood: np.ndarray) -> np.ndarray:
+    """Likelihoods, less a share of how common each answer is in itself."""
+    return np.asarray(likelihood - model.calibration.weight.item() * _commonness(model, candidates))
+
+
+def fit_calibration(model: DialogueModel, dev: Corpus) -> None:
+    """Choose the weight with the best MRR on dev.
+
+    The candidates are dev's own answers: among training answers, the bigram model would give the true one away.
+    """
+    candidates = build_candidates(dev.dialogues, dev.dialogues, seed=0)
+    candidates = candidates.select(np.arange(len(candidates)) < CALIBRATION_ROUNDS)
+    likelihood, common = (
+        likelihood_scores(model, dev, candidates, "likelihood", Sampling()),
+        _commonness(model, candidates),
+    )
+
+    def mrr(weight: float) -> float:
+        return float(
+            ranking_metrics(likelihood - weight * common, candidates.truth, candidates.relevance)["mrr"].mean()
+        )
+
+    model.calibration.weight.fill_(max(CALIBRATION_WEIGHTS, key=mrr))
+
+
+def _commonness(model: DialogueModel, candidates: Candidates) -> np.ndarray:
+    ids = torch.as_tensor(model.encode(candidates.sentences, model.shape.length), device=model.device)
+    return np.asarray(model.calibration(ids.long()).cpu().numpy()[candidates.options])

@@ -18,6 +18,7 @@ from flipdial.evaluation.results import EVALUATION, METRICS, RECIPROCAL_RANKS, c
 from flipdial.files import read_json
 from flipdial.models.card import ModelCard
 from flipdial.settings import ABLATIONS
+from flipdial.storage import Location
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class ReportSources:
 
     title: str
     split: str
-    data: Path
+    data: Location
     tokens: Path
     candidates: Path
     vectors: Path
@@ -110,7 +111,7 @@ def _by_round(reciprocal_ranks: dict[str, np.ndarray], candidates: Candidates) -
     return [chart(full), *(chart([name, *ablations]) for name, ablations in families.items() if ablations)]
 
 
-def _examples(data: Path, split: Dialogues, count: int) -> list[dict[str, Any]]:
+def _examples(data: Location, split: Dialogues, count: int) -> list[dict[str, Any]]:
     texts, image_ids = split.sentences.texts, split.image_ids[:count].tolist()
     images = DataFolder(data).images(set(image_ids))
     return [

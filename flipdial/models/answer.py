@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from flipdial.data.batches import ANSWER, QUESTION, Batch, Corpus, Shape
-from flipdial.data.dialogues import ABSENT
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import Vocabulary
 from flipdial.models.base import Sampling, Written
@@ -28,8 +27,7 @@ class AnswerModel(Cvae):
     def fit_statistics(self, train: Corpus) -> None:
         super().fit_statistics(train)
         if self.settings.frequency_bias:
-            answers = train.entries[..., ANSWER]
-            self.words.start_at_frequencies(train.sentences[answers[answers != ABSENT]])
+            self.words.start_at_frequencies(train.spoken(ANSWER))
 
     def cut(self, batch: Batch, starts: Tensor) -> tuple[Tensor, Tensor]:
         return batch.words[:, starts, ANSWER:], self.condition(batch, 2 * starts + 1)

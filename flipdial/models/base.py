@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,9 +15,13 @@ from flipdial.data.dialogues import Dialogues, Sentences
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.errors import UserError
+from flipdial.models.calibration import Calibration
 from flipdial.models.gaussian import Gaussian
 from flipdial.models.whiten import Whiten
 from flipdial.settings import EvaluateSettings, ModelSettings
+
+# Names the noise of a caption or a whole round, beside that of QUESTION and ANSWER.
+OTHER_NOISE = 2
 
 
 class Loss(NamedTuple):
@@ -36,6 +40,34 @@ class Written(NamedTuple):
 
     words: Tensor
     cross_entropy: Callable[[Tensor], Tensor]
+
+
+class Transcript(NamedTuple):
+    """dialogue: the questions that were given or written, and the answers that were written.
+    output: what the model put out for each round, with its reconstruction of a question that it was given.
+    cross_entropy: (dialogues, rounds, 2), of the true sentences under that output.
+    """
+
+    dialogue: Batch
+    output: Tensor
+    cross_entropy: Tensor
+
+
+def round_by_round(
+    batch: Batch, slots: tuple[int, ...], own_history: bool, write: Callable[[Batch, int, int], Written]
+) -> Transcript:
+    """Fill `slots` of every round. `write` is given the true or the model's own dialogues, the round and slot."""
+    own = replace(batch, words=batch.words.clone())
+    output, cross_entropy = batch.words.clone(), torch.zeros(batch.words.shape[:3], device=batch.words.device)
+    for round_ in range(batch.rounds):
+        going = batch.present[:, round_]
+        for slot in slots:
+            written = write((own if own_history else batch)[going], round_, slot)
+            own.words[going, round_, slot] = written.words[:, 0, slot]
+            kept = slice(None) if slot == slots[0] else slice(slot, None)
+            output[going, round_, kept] = written.words[:, 0, kept]
+            cross_entropy[going, round_, kept] = written.cross_entropy(batch.words[going, round_, None])[:, 0, kept]
+    return Transcript(own, output, cross_entropy)
 
 
 @dataclass(frozen=True)
@@ -73,6 +105,7 @@ class DialogueModel(nn.Module):
     has_latent: ClassVar[bool] = False
     writes_captions: ClassVar[bool] = False
     asks_blind: ClassVar[bool] = False  # whether it takes NaN features for no image
+    calibration: Calibration  # a model that has the `calibrated` protocol sets it
 
     def __init__(self, settings: Any, shape: Shape, vocabulary: Vocabulary, vectors: WordVectors) -> None:
         super().__init__()
@@ -102,9 +135,12 @@ class DialogueModel(nn.Module):
     def encode(self, sentences: Sentences, length: int) -> np.ndarray:
         return self.vocabulary.encode(sentences.words, length)
 
+    def text(self, ids: list[int]) -> str:
+        return self.vocabulary.decode(ids)
+
     def decode(self, ids: Tensor) -> list[str]:
         """The text of each sentence in ids, (..., length), in row-major order."""
-        return [self.vocabulary.decode(row) for row in ids.reshape(-1, ids.shape[-1]).tolist()]
+        return [self.text(row) for row in ids.reshape(-1, ids.shape[-1]).tolist()]
 
     def corpus(self, dialogues: Dialogues, features: np.ndarray) -> Corpus:
         if features.shape[1] != self.shape.features:
@@ -118,9 +154,6 @@ class DialogueModel(nn.Module):
         for module in self.modules():
             if isinstance(module, Whiten):
                 module.fit(train.features)
-
-    def fit_to_dev(self, dev: Corpus) -> None:
-        """Choose on the dev slice whatever is set once, after the last step."""
 
     def pretrained_parameters(self) -> list[nn.Parameter]:
         """Those that learn at `train.pretrained_rate`."""
@@ -147,6 +180,12 @@ class DialogueModel(nn.Module):
     def write(self, batch: Batch, slot: int, sampling: Sampling) -> Written:
         """The last round, with the question or answer at `slot` filled in. It is blank in `batch`."""
         raise NotImplementedError
+
+    def converse(self, batch: Batch, slots: tuple[int, ...], own_history: bool, sampling: Sampling) -> Transcript:
+        """Write these slots of every round, after the true rounds before it or after the model's own."""
+        return round_by_round(
+            batch, slots, own_history, lambda so_far, t, slot: self.write(so_far.before(t, slot), slot, sampling)
+        )
 
     def reconstruct(self, batch: Batch, sampling: Sampling) -> Written:
         """The last round, decoded from a posterior that has seen its answer."""

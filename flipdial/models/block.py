@@ -11,15 +11,12 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from flipdial.data.batches import ANSWER, QUESTION, Batch, Corpus, Shape
-from flipdial.data.dialogues import ABSENT
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import PAD, Vocabulary
-from flipdial.models.base import Sampling, Written
+from flipdial.models.base import OTHER_NOISE, Sampling, Written
 from flipdial.models.cvae import Cvae, Units
 from flipdial.models.maps import normalised
 from flipdial.settings import BlockSettings
-
-WHOLE_ROUND = 2  # names a stream of noise, beside those of QUESTION and ANSWER
 
 
 class MaskedLayers(nn.Module):
@@ -69,7 +66,7 @@ class BlockModel(Cvae):
     def fit_statistics(self, train: Corpus) -> None:
         super().fit_statistics(train)
         if self.settings.frequency_bias:
-            self.words.start_at_frequencies(train.sentences[train.entries[train.entries != ABSENT]])
+            self.words.start_at_frequencies(train.spoken())
 
     def cut(self, batch: Batch, starts: Tensor) -> tuple[Tensor, Tensor]:
         words = pad(batch.words, (0, 0, 0, 0, 0, self.span - 1), value=PAD)  # future entries are padding (Table 2)
@@ -99,8 +96,8 @@ class BlockModel(Cvae):
         # Each answer copies from its round's question: the given one, or where that is blank, the one just decoded.
         of_questions, of_answers = states.unflatten(2, (-1, 2)).unbind(dim=3)
         questions = units.x[:, None, QUESTION::2].expand(of_questions.shape[:-1]).clone()
-        blank = questions[..., 0] == PAD
-        questions[blank] = self.words.most_likely(of_questions.detach()[blank])
+        if (blank := questions[..., 0] == PAD).any():
+            questions[blank] = self.words.most_likely(of_questions.detach()[blank])
         dialogue = units.dialogue.repeat_interleave(blank[0].numel())
         copied = self.copy(
             of_answers.flatten(0, 2), questions.flatten(0, 2), self.visible_caption(batch), dialogue, self.words
@@ -127,7 +124,7 @@ class BlockModel(Cvae):
         for first in range(0, batch.rounds, self.span):
             so_far = replace(batch, words=words).between(0, first + 1)
             units = self.units(so_far, range(first, first + 1))
-            z = self.prior(units.y).sample(self.writing_noise(so_far, WHOLE_ROUND, sampling))
+            z = self.prior(units.y).sample(self.writing_noise(so_far, OTHER_NOISE, sampling))
             blocks.append(self.decode_states(z, units, batch)[:, 0].unflatten(1, (-1, 2))[:, : batch.rounds - first])
             words[:, first : first + self.span] = self.words.most_likely(blocks[-1])
         return Written(words, lambda truth: self.words.cross_entropy(torch.cat(blocks, dim=1), truth))

@@ -31,9 +31,6 @@ class Units(NamedTuple):
     dialogue: Tensor
     round: Tensor
 
-    def repeated(self, times: int) -> "Units":
-        return Units(*(part.repeat_interleave(times, dim=0) for part in self))
-
 
 class Cvae(DialogueModel):
     has_latent = True

@@ -10,19 +10,22 @@ import numpy as np
 import torch
 
 from flipdial.data.dialogues import Sentences
+from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import PAD, UNKNOWN, Vocabulary
 from flipdial.errors import UserError
 from flipdial.settings import TransformerSettings
 
+VECTOR_WEIGHT = 3  # against the random part of a new embedding
+
 
 class Language(Protocol):
     """network: a Hugging Face causal model. rows: the row of its embedding for each id.
-    unspoken: ids that are never generated. markers: the ids that the sentence markers start out as, if any.
+    speakable: false for ids that are never written. markers: the ids that the sentence markers start out as, if any.
     """
 
     network: Any
     rows: torch.Tensor
-    unspoken: list[int]
+    speakable: torch.Tensor
     markers: list[int]
 
     def encode(self, sentences: Sentences, length: int) -> np.ndarray: ...
@@ -35,7 +38,7 @@ class Language(Protocol):
 class NewLanguage:
     """A small Llama over the run's own vocabulary."""
 
-    def __init__(self, settings: TransformerSettings, vocabulary: Vocabulary) -> None:
+    def __init__(self, settings: TransformerSettings, vocabulary: Vocabulary, vectors: WordVectors) -> None:
         from transformers import LlamaConfig, LlamaForCausalLM
 
         if settings.width % (2 * settings.heads):
@@ -51,7 +54,8 @@ class NewLanguage:
         )
         self.network, self.vocabulary = LlamaForCausalLM(config), vocabulary
         self.rows = torch.arange(len(vocabulary))
-        self.unspoken = [UNKNOWN]
+        self.speakable = self.rows != UNKNOWN
+        _start_from_vectors(self.network.get_input_embeddings().weight, vectors.directions(vocabulary.words))
         self.markers: list[int] = []
 
     def encode(self, sentences: Sentences, length: int) -> np.ndarray:
@@ -62,6 +66,14 @@ class NewLanguage:
 
     def save(self, folder: Path) -> None:
         """The settings and the vocabulary say it all."""
+
+
+@torch.no_grad()
+def _start_from_vectors(embedding: torch.Tensor, vectors: np.ndarray) -> None:
+    """Add the word vectors' main components, so that words that are alike start out alike."""
+    components, sizes, _ = torch.linalg.svd(torch.from_numpy(vectors - vectors.mean(axis=0)), full_matrices=False)
+    start = (components * sizes.sqrt())[:, : embedding.shape[1]]
+    embedding[:, : start.shape[1]] += VECTOR_WEIGHT * embedding.std() * start / start.std().clamp(min=1e-8)
 
 
 class PretrainedLanguage:
@@ -83,7 +95,9 @@ class PretrainedLanguage:
             raise UserError(f"{saved or base}: cannot be loaded as a causal language model: {error}") from None
         line_break, mark = (tokens[-1] for tokens in self._tokens(["\n", "?"]))
         self.rows = torch.tensor([line_break, *range(len(self.tokeniser))])
-        self.unspoken = [token + 1 for token in self.tokeniser.all_special_ids]
+        # The line break is left out too, so that the end has one id.
+        self.speakable = ~torch.isin(self.rows, torch.tensor([line_break, *self.tokeniser.all_special_ids]))
+        self.speakable[PAD] = True
         self.markers = [line_break + 1, line_break + 1, mark + 1]
 
     def encode(self, sentences: Sentences, length: int) -> np.ndarray:

@@ -13,17 +13,20 @@ CAPTION_ROLE, QUESTION_ROLE, ANSWER_ROLE = range(3)
 
 
 class Packed(NamedTuple):
-    """The caption, questions and answers end to end. Each sentence takes a marker's position, then its words'.
+    """Room for the image's tokens, then the sentences end to end. A marker starts each sentence.
 
     words: (dialogues, positions), PAD at a marker. targets: the next word, PAD after a sentence's last.
-    roles: which kind of sentence each position is in. real: false after a dialogue's end.
+    roles: which kind of sentence each position is in. starts: where that sentence's marker is.
+    real: false after a dialogue's end. spoken: also false for the image.
     markers: (dialogues, 1 + 2 × rounds), the position of each sentence's marker.
     """
 
     words: Tensor
     targets: Tensor
     roles: Tensor
+    starts: Tensor
     real: Tensor
+    spoken: Tensor
     markers: Tensor
 
 
@@ -31,33 +34,49 @@ def sentence_number(round_: Any, slot: int) -> Any:
     return 1 + 2 * round_ + slot
 
 
-def pack(batch: Batch) -> Packed:
+def pack(batch: Batch, image_tokens: int = 0) -> Packed:
     length = max(batch.caption.shape[-1], batch.words.shape[-1])
     parts = (batch.caption[:, None], batch.words.flatten(1, 2))
     sentences = torch.cat([pad(part, (0, length - part.shape[-1]), value=PAD) for part in parts], dim=1)
     present = pad(batch.present.repeat_interleave(2, dim=1), (1, 0), value=True)
     kept = pad(sentences != PAD, (1, 0), value=True) & present[..., None]
     sizes = kept.sum(dim=2)
-    real = torch.arange(int(sizes.sum(dim=1).max()), device=kept.device) < sizes.sum(dim=1, keepdim=True)
+    ends = image_tokens + sizes.cumsum(dim=1)
+    positions, markers = torch.arange(int(ends.max()), device=kept.device), ends - sizes
+    real = positions < ends[:, -1:]
+    spoken = real & (positions >= image_tokens)
     roles = sentences.new_tensor([CAPTION_ROLE, *[QUESTION_ROLE, ANSWER_ROLE] * batch.rounds])[:, None].expand_as(kept)
 
     def packed(values: Tensor) -> Tensor:
-        return values.new_zeros(real.shape).masked_scatter(real, values[kept])
+        return values.new_zeros(real.shape).masked_scatter(spoken, values[kept])
 
-    words, targets = (packed(pad(sentences, ends, value=PAD)) for ends in ((1, 0), (0, 1)))
-    return Packed(words, targets, packed(roles), real, sizes.cumsum(dim=1) - sizes)
+    words, targets = (packed(pad(sentences, sides, value=PAD)) for sides in ((1, 0), (0, 1)))
+    return Packed(words, targets, packed(roles), packed(markers[..., None].expand_as(kept)), real, spoken, markers)
+
+
+def gist_at_markers(embedded: Tensor, words: Tensor) -> Tensor:
+    """At each marker, the words of the sentence that it ends, summed and scaled to one word's size. Elsewhere zeros."""
+    marker = words == PAD
+    # Counted across the whole batch. A word belongs to the marker that follows it.
+    sentence = (marker.flatten().cumsum(dim=0) - marker.flatten().long()).view_as(words)
+    sentence = (sentence + torch.arange(len(words), device=words.device)[:, None]).flatten()
+    counted = torch.cat([embedded, torch.ones_like(embedded[..., :1])], dim=2) * ~marker[..., None]
+    sums = counted.new_zeros(len(sentence) + len(words), counted.shape[2]).index_add(0, sentence, counted.flatten(0, 1))
+    sums = sums.index_select(0, sentence).view_as(counted) * marker[..., None]
+    return sums[..., :-1] / sums[..., -1:].clamp(min=1).sqrt()
 
 
 class PrefixTree(NamedTuple):
     """One node for each distinct prefix of a row's options.
 
-    words, depths: (rows, nodes), a node's last word and how many come before it.
+    words, depths: (rows, nodes), a node's last word and how many come before it. real: false after a row's last node.
     sees: (rows, nodes, nodes), a node's ancestors and itself.
     parents: (rows, options, length + 1), the node that predicts each word, or -1 for the empty prefix.
     """
 
     words: Tensor
     depths: Tensor
+    real: Tensor
     sees: Tensor
     parents: Tensor
 
@@ -77,4 +96,5 @@ def prefix_tree(options: Tensor) -> PrefixTree:
     numbers = torch.arange(size, device=options.device)
     on_path = paths.gather(2, depths[:, None].expand(-1, size, -1)) == numbers
     sees = on_path & (depths[:, None] <= depths[..., None])
-    return PrefixTree(options.flatten(1).gather(1, cells), depths, sees, pad(node, (1, 0), value=-1))
+    real = numbers < is_node.sum(dim=1, keepdim=True)
+    return PrefixTree(options.flatten(1).gather(1, cells), depths, real, sees, pad(node, (1, 0), value=-1))

@@ -29,11 +29,6 @@ def log_probabilities(states: Tensor, weight: Tensor, bias: Tensor | None, targe
     )
 
 
-def log_normaliser(states: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """What turns the logits of each of states, (words, embedding), into log-probabilities when subtracted."""
-    return torch.cat([linear(states[rows], weight, bias).logsumexp(dim=1) for rows in chunks(states, len(weight))])
-
-
 def total_cross_entropy(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
     """The summed cross-entropy of targets, (words,), under states, (words, embedding)."""
     if not torch.is_grad_enabled():

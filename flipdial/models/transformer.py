@@ -4,74 +4,58 @@ It trains on whole dialogues in one pass. To rank, it reads a dialogue once, and
 tree of their prefixes, which gives their exact likelihoods. It can also write a caption, and ask without the image.
 """
 
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding, linear, pad
+from torch.nn.functional import embedding, pad
 
-from flipdial.data.batches import ANSWER, Batch, Corpus, Shape
-from flipdial.data.candidates import build_candidates
-from flipdial.data.dialogues import ABSENT, Sentences
+from flipdial.data.batches import ANSWER, QUESTION, Batch, Corpus, Shape
+from flipdial.data.dialogues import Sentences
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import PAD, Vocabulary
-from flipdial.models.base import DialogueModel, Loss, Sampling, Written
-from flipdial.models.bigram import Bigram
+from flipdial.models.base import OTHER_NOISE, DialogueModel, Loss, Sampling, Transcript, Written
+from flipdial.models.calibration import Calibration
+from flipdial.models.context import Context, attach
+from flipdial.models.heads import Pointer, TwoLevelSoftmax
 from flipdial.models.language import Language, NewLanguage, PretrainedLanguage
-from flipdial.models.packing import CAPTION_ROLE, Packed, pack, prefix_tree, sentence_number
-from flipdial.models.softmax import log_normaliser, total_cross_entropy
-from flipdial.models.whiten import Whiten
+from flipdial.models.packing import (
+    CAPTION_ROLE,
+    QUESTION_ROLE,
+    Packed,
+    gist_at_markers,
+    pack,
+    prefix_tree,
+    sentence_number,
+)
+from flipdial.models.sight import Sight
 from flipdial.models.words import log_frequencies, up_to_first_pad
 from flipdial.settings import TransformerSettings
 
-CPU_TREES, GPU_TREES = 4, 128
-CALIBRATION_DIALOGUES = 100
-CALIBRATION_WEIGHTS = torch.linspace(0, 0.6, 7)
-CAPTION_NOISE = 2  # names a stream of noise, beside those of QUESTION and ANSWER
+# Options whose trees are read at once: what stays in a CPU's cache, and what keeps a GPU busy.
+CPU_OPTIONS, GPU_OPTIONS = 400, 12_800
 
 
-class Memory(NamedTuple):
-    """Dialogues that have been read. layers: each one's keys and values. states: (dialogues, positions, width).
-    shown: (dialogues, width), what the image shows. markers: (dialogues, sentences), positions.
+@dataclass
+class Reading:
+    """Dialogues that have been read up to the start of a sentence.
+
+    state: (dialogues, width), which predicts its first word. view: what `Sight` made of each image.
     """
 
-    layers: list[tuple[Tensor, Tensor]]
-    states: Tensor
-    shown: Tensor
-    markers: Tensor
+    context: Context
+    state: Tensor
+    view: Tensor
 
+    def __len__(self) -> int:
+        return len(self.state)
 
-class Sight(nn.Module):
-    """Turns features into image tokens, and into a vector that every word is multiplied with.
-
-    The product tells whether the image shows what a word names, which attention alone is slow to learn.
-    """
-
-    def __init__(self, settings: TransformerSettings, features: int, width: int) -> None:
-        super().__init__()
-        self.whiten, self.dropout = Whiten(features, settings.image_components), nn.Dropout(settings.image_dropout)
-        self.project = nn.Linear(self.whiten.size, (settings.image_tokens + 2) * width)
-        self.match = nn.Linear(width, width, bias=False)
-        self.width, self.blind = width, settings.blind
-        if settings.base:
-            # The image starts out leaving the words alone. Its tokens cannot be zero too: the gradient of
-            # each layer's norm would multiply up until it overflowed.
-            nn.init.zeros_(self.project.weight)
-            nn.init.zeros_(self.project.bias[: 2 * width])
-            nn.init.normal_(self.project.bias[2 * width :])
-
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Features that are NaN mean that the image is not to be seen."""
-        unseen = features.isnan().any(dim=1, keepdim=True)
-        if self.training:
-            unseen = unseen | (torch.rand(unseen.shape, device=unseen.device) < self.blind)
-        vectors = self.project(self.dropout(self.whiten(features).masked_fill(unseen, 0))).unflatten(
-            1, (-1, self.width)
-        )
-        return vectors[:, 2:], vectors[:, :2]
+    def branch(self, dialogues: Tensor) -> "Reading":
+        context = self.context.branch(dialogues, self.context.length[dialogues])
+        return Reading(context, self.state[dialogues], self.view[dialogues])
 
 
 class TransformerModel(DialogueModel):
@@ -79,7 +63,7 @@ class TransformerModel(DialogueModel):
     writes_captions = asks_blind = True
     settings: TransformerSettings
     rows: Tensor
-    calibration: Tensor
+    speakable: Tensor
     scale: Tensor
 
     def __init__(
@@ -92,22 +76,21 @@ class TransformerModel(DialogueModel):
     ) -> None:
         super().__init__(settings, shape, vocabulary, vectors)
         self.language: Language = (
-            PretrainedLanguage(settings.base, saved) if settings.base else NewLanguage(settings, vocabulary)
+            PretrainedLanguage(settings.base, saved) if settings.base else NewLanguage(settings, vocabulary, vectors)
         )
         self.network = self.language.network
+        attach(self.network)
         self.register_buffer("rows", self.language.rows, persistent=False)
+        self.register_buffer("speakable", self.language.speakable, persistent=False)
         words = self.network.get_input_embeddings().weight.detach()
+        (size, width), starts = words.shape, self.language.markers
         self.register_buffer("scale", words.std())
-        starts = (
-            words[self.rows[self.language.markers]]
-            if self.language.markers
-            else torch.randn_like(words[:3]) * self.scale
-        )
-        self.markers = nn.Parameter(starts)
-        self.bias = nn.Parameter(torch.zeros(len(words)))
-        self.sight = Sight(settings, shape.features, words.shape[1]) if settings.image else None
-        self.bigram = Bigram(len(self.rows))
-        self.register_buffer("calibration", torch.zeros(()))
+        self.markers = nn.Parameter(words[self.rows[starts]] if starts else torch.randn(3, width) * self.scale)
+        self.gist = nn.Parameter(torch.tensor(0.0 if settings.base else 1.0))
+        self.softmax = TwoLevelSoftmax(size, width, size if settings.base else settings.frequent_words)
+        self.pointer = Pointer(width) if settings.copy and not settings.base else None
+        self.sight = Sight(settings, shape.features, width) if settings.image else None
+        self.calibration = Calibration(len(self.rows))
 
     @classmethod
     def from_folder(
@@ -121,174 +104,209 @@ class TransformerModel(DialogueModel):
     def encode(self, sentences: Sentences, length: int) -> np.ndarray:
         return self.language.encode(sentences, length)
 
-    def decode(self, ids: Tensor) -> list[str]:
-        return [self.language.decode(row) for row in ids.reshape(-1, ids.shape[-1]).tolist()]
+    def text(self, ids: list[int]) -> str:
+        return self.language.decode(ids)
+
+    def _lower_precision(self) -> AbstractContextManager[None]:
+        """bfloat16, where the hardware has it. On a CPU it pays only for a network as large as a base."""
+        if self.device.type == "cuda":
+            fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            fast = bool(self.settings.base) and torch.cpu._is_avx512_bf16_supported()
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=fast and self.training)
 
     def pretrained_parameters(self) -> list[nn.Parameter]:
         return list(self.network.parameters()) if self.settings.base else []
 
     def hidden_matrices(self) -> list[nn.Parameter]:
-        return [] if self.settings.base else [p for p in self.network.base_model.layers.parameters() if p.ndim == 2]
+        parts = [] if self.settings.base else [self.network.base_model.layers, self.sight]
+        return [matrix for part in parts if part for matrix in part.parameters() if matrix.ndim == 2]
 
     @torch.no_grad()
     def fit_statistics(self, train: Corpus) -> None:
         super().fit_statistics(train)
-        self.bigram.fit(train.sentences[train.entries[..., ANSWER][train.entries[..., ANSWER] != ABSENT]].long())
+        self.calibration.count(train.spoken(ANSWER).long())
         if not self.settings.base:
-            spoken = train.sentences[train.entries[train.entries != ABSENT]]
-            self.bias.copy_(log_frequencies(spoken[up_to_first_pad(spoken)], len(self.bias)))
-
-    @torch.no_grad()
-    def fit_to_dev(self, dev: Corpus) -> None:
-        """Choose the calibration weight with the best MRR.
-
-        The candidates are dev's own answers: among training answers, the bigram model would give the true one away.
-        """
-        candidates = build_candidates(dev.dialogues, dev.dialogues, seed=0)
-        ids = torch.as_tensor(self.encode(candidates.sentences, self.shape.length), device=self.device).long()
-        weights, total = CALIBRATION_WEIGHTS.to(self.device), 0
-        for dialogue in range(min(len(dev), CALIBRATION_DIALOGUES)):
-            own = candidates.select(candidates.dialogue == dialogue)
-            places, options = ids.new_tensor([[0, round_] for round_ in own.round]), ids[own.options]
-            scores = self.score(dev.batch(np.array([dialogue])), places, options, "likelihood", Sampling())
-            scores = scores - weights[:, None, None] * self.bigram(options)
-            total += (1 / (scores >= scores[:, np.arange(len(own)), own.truth, None]).sum(dim=2)).sum(dim=1)
-        self.calibration.copy_(weights[torch.as_tensor(total).argmax()])
+            spoken = train.spoken()
+            self.softmax.start_at(log_frequencies(spoken[up_to_first_pad(spoken)], len(self.rows)))
 
     # Reading
 
-    def _embed(self, words: Tensor, shown: Tensor, roles: Tensor | None = None) -> Tensor:
+    def _embed(self, words: Tensor, roles: Tensor | None = None) -> Tensor:
+        """Given roles, a PAD among the words is the marker that starts a sentence of that role.
+
+        A marker also carries the gist of the sentence before, so that an answer starts out knowing its question.
+        """
         embedded = self.network.get_input_embeddings()(self.rows[words])
         if roles is not None:
             embedded = torch.where((words == PAD)[..., None], embedding(roles, self.markers), embedded)
-        if self.sight:
-            embedded = embedded + self.sight.match(embedded * shown[:, :1] + self.scale * shown[:, 1:])
+            embedded = embedded + self.gist * gist_at_markers(embedded, words)
         return embedded
 
-    def _inputs(self, batch: Batch) -> tuple[Packed, Tensor, Tensor]:
-        packed = pack(replace(batch, caption=self.visible_caption(batch)))
-        tokens, shown = self.sight(batch.image) if self.sight else (None, batch.image)
-        embedded = self._embed(packed.words, shown, packed.roles)
-        return packed, embedded if tokens is None else torch.cat([self.scale * tokens, embedded], dim=1), shown
-
     def _states(
-        self, embedded: Tensor, mask: Tensor | None = None, positions: Tensor | None = None, cache: Any = None
+        self, context: Context, embedded: Tensor, real: Tensor, view: Tensor, tree: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        # By position, since releases of transformers differ in what they call the cache.
-        output = self.network.base_model(None, mask, positions, cache, embedded, use_cache=cache is not None)
-        return output.last_hidden_state
+        states = context.read(embedded, real, tree)
+        return self.sight.fuse(states, embedded / self.scale, view) if self.sight else states
 
-    def _head(self) -> tuple[Tensor, Tensor]:
-        return self.network.get_output_embeddings().weight, self.bias
+    def _extend(self, context: Context, embedded: Tensor, words: Tensor, real: Tensor, view: Tensor) -> Tensor:
+        states = self._states(context, embedded, real, view)
+        if self.pointer:
+            context.keep("pointed", self.pointer.key(states))
+            context.keep("words", words)
+        context.advance()
+        return states
+
+    def _read_whole(self, batch: Batch) -> tuple[Packed, Context, Tensor, Tensor]:
+        """The dialogues in one pass: their tokens, the context, every token's state, and the view."""
+        packed = pack(
+            replace(batch, caption=self.visible_caption(batch)), self.settings.image_tokens * bool(self.sight)
+        )
+        embedded, view = self._embed(packed.words, packed.roles), batch.image
+        if self.sight:
+            tokens, view = self.sight(batch.image)
+            embedded = torch.cat([self.scale * tokens, embedded[:, self.settings.image_tokens :]], dim=1)
+        context = Context(self.network, torch.zeros_like(batch.seeds))
+        return packed, context, self._extend(context, embedded, packed.words, packed.real, view), view
+
+    def read(self, batch: Batch, sentence: int) -> Reading:
+        """The dialogues up to the start of that sentence, where the caption is sentence 0."""
+        packed, context, states, view = self._read_whole(batch.between(0, (sentence + 1) // 2))
+        markers = packed.markers[:, sentence]
+        context.length = markers + 1
+        return Reading(context, states[torch.arange(len(batch), device=self.device), markers], view)
+
+    def hear(self, reading: Reading, words: Tensor, next_slot: int) -> None:
+        """Carry the reading through the sentence at hand, words: (dialogues, length), to the start of the next."""
+        count = (words != PAD).sum(dim=1, keepdim=True)
+        words = pad(words[:, : int(count.max())], (0, 1), value=PAD)
+        embedded = self._embed(words, torch.full_like(words, QUESTION_ROLE + next_slot))
+        real = torch.arange(words.shape[1], device=self.device) <= count
+        states = self._extend(reading.context, embedded, words, real, reading.view)
+        reading.state = states[torch.arange(len(words), device=self.device), count[:, 0]]
+
+    # The next word
+
+    def _shares(self, context: Context, states: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
+        """The pointer's shares among the words before each state's `start`, and those words."""
+        assert self.pointer
+        slots = int(start.max())
+        words = context.kept["words"][:, :slots]
+        allowed = (torch.arange(slots, device=self.device) < start[..., None]) & self.speakable[words][:, None]
+        return self.pointer(states, context.kept["pointed"][:, :slots], allowed & (words != PAD)[:, None]), words
+
+    def _log_probability(self, context: Context, states: Tensor, start: Tensor, after: Tensor, words: Tensor) -> Tensor:
+        """log p of each word. after: which of states, (dialogues, tokens, width) counted row by row, it follows."""
+        weight = self.network.get_output_embeddings().weight
+        logs: Tensor = self.softmax(states.flatten(0, 1), weight, after, self.rows[words])
+        if not self.pointer:
+            return logs
+        shares, earlier = self._shares(context, states, start)
+        shares = shares.flatten(0, 1).index_select(0, after)
+        copied = (shares[:, :-1] * (earlier[after // states.shape[1]] == words[:, None])).sum(dim=1)
+        return torch.logaddexp(logs + shares[:, -1].clamp(min=1e-30).log(), copied.clamp(min=1e-30).log())
+
+    def _distribution(self, reading: Reading, start: Tensor, states: Tensor, rows: Tensor) -> Tensor:
+        """p of every word after these rows of states, (dialogues, width)."""
+        chances = self.softmax.distribution(states[rows], self.network.get_output_embeddings().weight)[:, self.rows]
+        if not self.pointer:
+            return chances
+        shares, earlier = self._shares(reading.context, states[:, None], start[:, None])
+        return (chances * shares[rows, 0, -1:]).scatter_add(1, earlier[rows], shares[rows, 0, :-1])
 
     def forward(self, batch: Batch, progress: float) -> Loss:
-        packed, embedded, _ = self._inputs(batch)
-        # Padding comes last, so the causal mask alone keeps it unseen.
-        states = self._states(embedded)[:, -packed.words.shape[1] :]
-        no_caption = (packed.roles == CAPTION_ROLE) & (packed.targets[:, :1] == PAD)
-        weights = (self.settings.caption_weight, self.settings.question_weight, 1.0)
-        objective = ce = states.new_zeros(())
-        for role, weight in enumerate(weights):
-            scored = (packed.real & ~no_caption & (packed.roles == role)).flatten().nonzero()[:, 0]
-            targets = self.rows[packed.targets.flatten()[scored]]
-            total = total_cross_entropy(states.flatten(0, 1).index_select(0, scored), *self._head(), targets)
-            objective, ce = objective + weight * total, ce + total.detach() * (role != CAPTION_ROLE)
-        return Loss(objective, ce, torch.zeros_like(ce))
+        with self._lower_precision():
+            return self._loss(batch)
 
-    def _read(self, batch: Batch) -> Memory:
-        packed, embedded, shown = self._inputs(batch)
-        cache = _new_cache()
-        states = self._states(embedded, cache=cache)
-        markers = packed.markers + embedded.shape[1] - packed.words.shape[1]
-        return Memory([(layer.keys, layer.values) for layer in cache.layers], states, shown, markers)
-
-    def _continuation(self, memory: Memory, dialogues: Tensor, sentences: Tensor | int) -> "Continuation":
-        return Continuation(self, memory, dialogues, memory.markers[dialogues, sentences])
+    def _loss(self, batch: Batch) -> Loss:
+        packed, context, states, _ = self._read_whole(batch)
+        no_caption = (packed.roles == CAPTION_ROLE) & (self.visible_caption(batch)[:, :1] == PAD)
+        scored = (packed.spoken & ~no_caption).flatten().nonzero()[:, 0]
+        logs = self._log_probability(context, states, packed.starts, scored, packed.targets.flatten()[scored])
+        roles = packed.roles.flatten()[scored]
+        weights = logs.new_tensor([self.settings.caption_weight, self.settings.question_weight, 1.0])
+        ce = -(logs.detach() * (roles != CAPTION_ROLE)).sum()
+        return Loss(-(logs * weights[roles]).sum(), ce, torch.zeros_like(ce))
 
     # Ranking
 
     def score(self, batch: Batch, places: Tensor, options: Tensor, protocol: str, sampling: Sampling) -> Tensor:
-        scores = self._likelihood(self._read(batch), places[:, 0], sentence_number(places[:, 1], ANSWER), options)
-        return scores - self.calibration * self.bigram(options) if protocol == "calibrated" else scores
-
-    def _likelihood(self, memory: Memory, dialogues: Tensor, sentences: Tensor, options: Tensor) -> Tensor:
-        """log p of options, (rows, options, length), each row's as that sentence of that dialogue."""
-        weight, bias = self._head()
-        size, scores = (CPU_TREES if options.is_cpu else GPU_TREES) * max(1, 100 // options.shape[1]), []
-        for rows in torch.arange(len(options), device=options.device).split(size):
-            used = options[rows, :, : max(1, int((options[rows] != PAD).sum(dim=2).max()))]
-            tree, after = prefix_tree(used), self._continuation(memory, dialogues[rows], sentences[rows])
-            states = torch.cat([after.state[:, None], after.read(tree.words, tree.depths, tree.sees)], dim=1)
-            targets = pad(used, (0, 1), value=PAD)
-            # A sentence that was cut to fit has no end to score.
-            scored = up_to_first_pad(targets) & (torch.arange(targets.shape[2], device=used.device) < options.shape[2])
-            row, parent, word = scored.nonzero()[:, 0], tree.parents[scored] + 1, self.rows[targets[scored]]
-            logs = (states[row, parent] * weight[word]).sum(dim=1) + bias[word]
-            logs = logs - log_normaliser(states.flatten(0, 1), weight, bias).view(states.shape[:2])[row, parent]
-            scores.append(logs.new_zeros(scored.shape).masked_scatter(scored, logs).sum(dim=2))
+        packed, context, states, view = self._read_whole(batch)
+        scores = []
+        for rows in _groups(options):
+            dialogues = places[rows, 0]
+            markers = packed.markers[dialogues, sentence_number(places[rows, 1], ANSWER)]
+            reading = Reading(context.branch(dialogues, markers + 1), states[dialogues, markers], view[dialogues])
+            scores.append(self.likelihood(reading, options[rows]))
         return torch.cat(scores)
+
+    def likelihood(self, reading: Reading, options: Tensor) -> Tensor:
+        """log p of options, (dialogues, options, length), as the sentence at hand."""
+        used = options[:, :, : max(1, int((options != PAD).sum(dim=2).max()))]
+        tree, context = prefix_tree(used), reading.context
+        states = self._states(context, self._embed(tree.words), tree.real, reading.view, (tree.depths, tree.sees))
+        states = torch.cat([reading.state[:, None], states], dim=1)
+        targets = pad(used, (0, 1), value=PAD)
+        # A sentence that was cut to fit has no end to score.
+        scored = up_to_first_pad(targets) & (torch.arange(targets.shape[2], device=self.device) < options.shape[2])
+        after = scored.nonzero()[:, 0] * states.shape[1] + tree.parents[scored] + 1
+        logs = self._log_probability(context, states, context.length[:, None], after, targets[scored])
+        return logs.new_zeros(scored.shape).masked_scatter(scored, logs).sum(dim=2)
 
     # Writing
 
     def write(self, batch: Batch, slot: int, sampling: Sampling) -> Written:
-        memory, everyone = self._read(batch), torch.arange(len(batch), device=self.device)
-        sentence = torch.full_like(everyone, sentence_number(batch.rounds - 1, slot))
-        words = batch.words[:, -1:].clone()
-        noise = sampling.for_writing(batch, slot, self.shape.length)
-        words[:, 0, slot] = self._sample(self._continuation(memory, everyone, sentence), noise, sampling.greedy)
-
-        def cross_entropy(truth: Tensor) -> Tensor:
-            return pad(-self._likelihood(memory, everyone, sentence, truth[:, :, slot]), (slot, 1 - slot))[:, None]
-
-        return Written(words, cross_entropy)
-
-    def describe(self, batch: Batch, sampling: Sampling) -> Tensor:
-        start = self._continuation(self._read(batch), torch.arange(len(batch), device=self.device), 0)
-        return self._sample(
-            start, sampling.for_writing(batch, CAPTION_NOISE, self.shape.caption_length), sampling.greedy
+        reading, words = self.read(batch, sentence_number(batch.rounds - 1, slot)), batch.words[:, -1:].clone()
+        words[:, 0, slot] = self.sample(reading, sampling.for_writing(batch, slot, self.shape.length), sampling.greedy)
+        return Written(
+            words, lambda truth: pad(-self.likelihood(reading, truth[:, :, slot]), (slot, 1 - slot))[:, None]
         )
 
-    def _sample(self, after: "Continuation", noise: Tensor, greedy: bool) -> Tensor:
-        """A sentence for each row, with at most as many words as the row has noise."""
-        words, state = torch.full_like(noise, PAD, dtype=torch.long), after.state
-        going = torch.ones_like(words[:, 0], dtype=torch.bool)
-        for position, chance in enumerate(torch.special.ndtr(noise).T):
-            logits = linear(state, *self._head())[:, self.rows]
-            logits[:, (self.rows == self.rows[PAD]).nonzero()[1:, 0]] = -torch.inf  # the end has one id
-            logits[:, self.language.unspoken + [PAD] * (position == 0)] = -torch.inf
+    def converse(self, batch: Batch, slots: tuple[int, ...], own_history: bool, sampling: Sampling) -> Transcript:
+        """As the base's, but each sentence is read once instead of once for every later round."""
+        reading = self.read(batch.before(0, QUESTION), sentence_number(0, QUESTION))
+        words, cross_entropy = batch.words.clone(), torch.zeros(batch.words.shape[:3], device=self.device)
+        for round_ in range(batch.rounds):
+            going = batch.present[:, round_]
+            for slot in (QUESTION, ANSWER):
+                true = batch.words[:, round_, slot]
+                if slot in slots:
+                    cross_entropy[:, round_, slot] = -self.likelihood(reading, true[:, None])[:, 0] * going
+                    noise = sampling.for_writing(batch.between(0, round_ + 1), slot, self.shape.length)
+                    words[:, round_, slot] = self.sample(reading, noise, sampling.greedy) * going[:, None]
+                self.hear(reading, words[:, round_, slot] if own_history else true, 1 - slot)
+        return Transcript(replace(batch, words=words), words, cross_entropy)
+
+    def describe(self, batch: Batch, sampling: Sampling) -> Tensor:
+        noise = sampling.for_writing(batch, OTHER_NOISE, self.shape.caption_length)
+        return self.sample(self.read(batch, 0), noise, sampling.greedy)
+
+    def sample(self, reading: Reading, noise: Tensor, greedy: bool) -> Tensor:
+        """The sentence at hand, with at most as many words as a row has noise. The reading stays where it is."""
+        words, context, states = torch.full_like(noise, PAD, dtype=torch.long), reading.context, reading.state
+        start, going = context.length, torch.ones_like(words[:, 0], dtype=torch.bool)
+        for position, luck in enumerate(torch.special.ndtr(noise).T):
+            logits = self._distribution(reading, start, states, going).clamp(min=1e-30).log()
+            logits.masked_fill_(~self.speakable, -torch.inf)
+            if position == 0:
+                logits[:, PAD] = -torch.inf
             if greedy or not self.settings.temperature:
-                word = logits.argmax(dim=1)
+                words[going, position] = logits.argmax(dim=1)
             else:
                 cumulative = (logits / self.settings.temperature).softmax(dim=1).cumsum(dim=1)
-                word = (cumulative < chance.clamp(min=1e-9)[:, None] * cumulative[:, -1:]).sum(dim=1)
-            going &= word != PAD
+                words[going, position] = (cumulative < luck[going, None].clamp(min=1e-9) * cumulative[:, -1:]).sum(
+                    dim=1
+                )
+            going = words[:, position] != PAD
             if not going.any():
                 break
-            words[:, position] = word * going
-            sees = going.new_ones(len(words), 1, position + 1)
-            state = after.read(word[:, None], torch.full_like(word[:, None], position), sees)[:, 0]
+            states = self._states(context, self._embed(words[:, position, None]), going[:, None], reading.view)[:, 0]
+            context.advance()
+        context.length = start
         return words
 
 
-class Continuation:
-    """Words that follow a sentence's marker. They see the dialogue up to there through the key-value cache."""
-
-    def __init__(self, model: TransformerModel, memory: Memory, dialogues: Tensor, markers: Tensor) -> None:
-        self.model, self.markers, self.shown = model, markers, memory.shown[dialogues]
-        self.state = memory.states[dialogues, markers]
-        self.past = torch.arange(int(markers.max()) + 1, device=markers.device) <= markers[:, None]
-        self.cache = _new_cache()
-        for layer, parts in enumerate(memory.layers):
-            self.cache.update(*(part[dialogues, :, : self.past.shape[1]] for part in parts), layer)
-
-    def read(self, words: Tensor, depths: Tensor, sees: Tensor) -> Tensor:
-        """words, depths: (rows, words). sees: (rows, words, all the words read so far). Returns their states."""
-        visible = torch.cat([self.past[:, None].expand(-1, words.shape[1], -1), sees], dim=2)
-        mask, positions = torch.where(visible[:, None], 0.0, -torch.inf), self.markers[:, None] + 1 + depths
-        return self.model._states(self.model._embed(words, self.shown), mask, positions, self.cache)
-
-
-def _new_cache() -> Any:
-    from transformers import DynamicCache
-
-    return DynamicCache()
+def _groups(options: Tensor) -> tuple[Tensor, ...]:
+    """The rows of options, (rows, options, length), in groups whose trees are read together."""
+    size = max(1, (CPU_OPTIONS if options.is_cpu else GPU_OPTIONS) // max(options.shape[1], 8))
+    return torch.arange(len(options), device=options.device).split(size)

@@ -3,12 +3,19 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from flipdial.errors import UserError
 from flipdial.settings import DevSettings, Recipe
+from flipdial.storage import Location
+
+FEWEST_DIALOGUES = 2  # for each worker: batch norm needs that many
 
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """The paths are the folders of earlier stages, and `out` is where the model goes."""
+    """The paths are the folders of earlier stages, and `out` is where the model goes.
+
+    shares: how many parts each batch is cut into. A worker takes one, or several once other workers have been lost.
+    """
 
     variant: str
     recipe: Recipe
@@ -19,3 +26,13 @@ class TrainingJob:
     features: Path | None
     precomputed_features: bool
     out: Path
+    checkpoints: Location
+    shares: int = 1
+
+
+def require_enough_for_each(variant: str, batch: int, workers: int) -> None:
+    if workers > 1 and batch < FEWEST_DIALOGUES * workers:
+        raise UserError(
+            f"{variant}: batches of {batch} dialogues leave fewer than {FEWEST_DIALOGUES} for each of {workers} "
+            f"workers. Raise train.batch_size above {FEWEST_DIALOGUES * workers}, or lower --workers."
+        )

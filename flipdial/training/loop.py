@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,27 +18,21 @@ from flipdial.data.features import load_features
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.errors import UserError
+from flipdial.evaluation.ranking import fit_calibration
 from flipdial.models.base import DialogueModel, Loss
 from flipdial.models.card import ModelCard
 from flipdial.models.registry import VARIANTS
 from flipdial.models.saved import save_model
-from flipdial.training.checkpoint import TrainingState, load_checkpoint, save_checkpoint
-from flipdial.training.job import TrainingJob
+from flipdial.training.checkpoint import Checkpoints
+from flipdial.training.job import TrainingJob, require_enough_for_each
 from flipdial.training.optimiser import build_optimisers, schedule
 
 NORM_BATCHES = 16
 STEPS_BETWEEN_LOOKS = 10
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm
 
-
-class Observer:
-    """Told how training goes. Every worker calls its own, at the same steps."""
-
-    def progress(self, step: int, steps: int, curves: list[dict[str, float]]) -> None:
-        """Called every few steps."""
-
-    def checkpoint(self, write: Callable[[Path], None]) -> None:
-        """Called when a checkpoint is due. `write` puts it in a folder."""
+# Told the step, the steps in all and the curves, every few steps.
+Progress = Callable[[int, int, list[dict[str, float]]], None]
 
 
 def epoch_batches(dialogues: int, batch_size: int, seed: int, epoch: int) -> list[np.ndarray]:
@@ -47,9 +41,12 @@ def epoch_batches(dialogues: int, batch_size: int, seed: int, epoch: int) -> lis
 
 
 class Trainer:
+    """Carries on from the job's last checkpoint, if it has one."""
+
     def __init__(self, job: TrainingJob, device: torch.device) -> None:
         self.job, self.settings, self.device = job, job.recipe.train, device
         self.rank, self.workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.own_shares = range(self.rank, job.shares, self.workers)
         train, dev = (Dialogues.load(job.tokens, split) for split in ("train", "dev"))
         features = load_features(job.features, np.concatenate([train.image_ids, dev.image_ids]))
 
@@ -73,24 +70,18 @@ class Trainer:
         self.model.fit_statistics(self.train_set)
         self.parallel = DistributedDataParallel(self.model, broadcast_buffers=False) if self.workers > 1 else self.model
         self.optimisers = build_optimisers(self.model, self.settings)
-        self.state = TrainingState()
+        self.checkpoints = Checkpoints(job.checkpoints, self.model, self.optimisers)
+        self.state = self.checkpoints.restore()
 
         batches = self._batches(0)
-        if len(batches[-1]) < self.workers:
-            raise UserError(
-                f"batches of {len(batches[-1])} dialogues are too few for {self.workers} workers to share. "
-                "Raise train.batch_size, or lower --workers."
-            )
+        require_enough_for_each(job.variant, len(batches[-1]), job.shares)
         self.steps_per_epoch = len(batches)
         self.steps = min(self.settings.epochs * len(batches), self.settings.max_steps or 2**63)
 
-    def resume(self, checkpoint: Path) -> None:
-        self.state = load_checkpoint(checkpoint, self.model, self.optimisers)
-
-    def run(self, observer: Observer) -> None:
+    def run(self, progress: Progress = lambda step, steps, curves: None) -> None:
         """Train to the end, and save the weights that did best on the dev set."""
         state, checkpointed = self.state, time.monotonic()
-        observer.progress(state.step, self.steps, state.curves)
+        progress(state.step, self.steps, state.curves)
         while state.step < self.steps:
             epoch, done = divmod(state.step, self.steps_per_epoch)
             batches = self._batches(epoch)[done:][: self.steps - state.step]
@@ -98,41 +89,58 @@ class Trainer:
                 self._record(torch.stack([self.step(rows) for rows in batches[start : start + STEPS_BETWEEN_LOOKS]]))
                 if epoch_over := start + STEPS_BETWEEN_LOOKS >= len(batches):
                     self._end_epoch(epoch)
-                observer.progress(state.step, self.steps, state.curves)
                 overdue = time.monotonic() - checkpointed > self.settings.checkpoint_seconds
                 if epoch_over or self._summed(torch.tensor(float(overdue), device=self.device)):
-                    observer.checkpoint(lambda folder: save_checkpoint(folder, state, self.model, self.optimisers))
+                    self._checkpoint()
                     checkpointed = time.monotonic()
+                progress(state.step, self.steps, state.curves)
         self.model.load_state_dict(state.best)
         if self.rank == 0:
-            self.model.eval().fit_to_dev(self.dev_set)
+            if "calibrated" in self.model.protocols:
+                fit_calibration(self.model.eval(), self.dev_set)
             save_model(self.model, self._card(), self.job.out)
 
     def step(self, rows: np.ndarray) -> Tensor:
         """One update on a batch that the workers share. Returns this worker's sums."""
-        # Seeded by step, so that a resumed run draws what an uninterrupted one would.
-        torch.manual_seed(
-            int(np.random.SeedSequence([self.settings.seed, self.state.step, self.rank]).generate_state(1)[0])
-        )
-        batch = self._without_some_captions(self._share(self.train_set, rows))
-        self.parallel.train()
-        loss: Loss = self.parallel(batch, self.state.step / self.steps)
-        self.model.zero_grad()
-        # The mean over the whole batch's rounds, given that the workers' gradients are averaged.
-        (loss.objective * self.workers / self.train_set.rounds[rows].sum().item()).backward()
+        sums = self.backward(rows)
         if self.settings.clip:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.settings.clip)
         for optimiser in self.optimisers:
             schedule(optimiser, self.settings, self.state.step, self.steps)
             optimiser.step()
         self.state.step += 1
-        return _sums(loss, batch)
+        return sums
+
+    def backward(self, rows: np.ndarray) -> Tensor:
+        """Leave in the model the gradient of the mean loss over the whole batch's rounds."""
+        self.parallel.train()
+        self.model.zero_grad()
+        sums = torch.zeros(4, dtype=torch.float64, device=self.device)
+        for share in self.own_shares:
+            # Seeded by step and share, so that neither resuming nor losing a worker changes what is drawn.
+            seed = np.random.SeedSequence([self.settings.seed, self.state.step, share])
+            torch.manual_seed(int(seed.generate_state(1)[0]))
+            batch = self._without_some_captions(self._share(self.train_set, rows, share))
+            with self.parallel.no_sync() if self.workers > 1 and share != self.own_shares[-1] else nullcontext():
+                loss: Loss = self.parallel(batch, self.state.step / self.steps)
+                # Times the workers, whose gradients are averaged.
+                (loss.objective * self.workers / self.train_set.rounds[rows].sum().item()).backward()
+            sums += _sums(loss, batch)
+        return sums
+
+    def _checkpoint(self) -> None:
+        # The last update comes after the last loss that was checked.
+        self._require_finite(
+            [torch.stack([weights.detach().sum() for weights in self.model.parameters()]).sum().item()]
+        )
+        if self.rank == 0:
+            self.checkpoints.save(self.state)
 
     def _batches(self, epoch: int) -> list[np.ndarray]:
         return epoch_batches(len(self.train_set), self.settings.batch_size, self.settings.seed, epoch)
 
-    def _share(self, corpus: Corpus, rows: np.ndarray) -> Batch:
-        return corpus.batch(rows[self.rank :: self.workers])
+    def _share(self, corpus: Corpus, rows: np.ndarray, share: int) -> Batch:
+        return corpus.batch(rows[share :: self.job.shares])
 
     def _without_some_captions(self, batch: Batch) -> Batch:
         dropped = torch.rand(len(batch), 1, device=self.device) < self.settings.caption_dropout
@@ -144,27 +152,25 @@ class Trainer:
         return values
 
     def _record(self, sums: Tensor) -> None:
-        self.state.sums = (self._summed(sums.double().sum(dim=0)).cpu().numpy() + self.state.sums).tolist()
+        self.state.sums = (self._summed(sums.sum(dim=0)).cpu().numpy() + self.state.sums).tolist()
         self._require_finite(self.state.sums)
 
     def _require_finite(self, sums: list[float]) -> None:
         if not all(map(math.isfinite, sums)):
+            kept = f" The last good checkpoint is {self.checkpoints.latest}." if self.checkpoints.latest else ""
             raise UserError(
                 f"training {self.job.variant}: the loss is not a number by step {self.state.step}. "
-                f"Lower {self.job.variant}.learning_rate, or set {self.job.variant}.clip."
+                f"Lower {self.job.variant}.learning_rate, or set {self.job.variant}.clip.{kept}"
             )
 
     @torch.no_grad()
     def _end_epoch(self, epoch: int) -> None:
         state = self.state
-        torch.manual_seed(self.settings.seed + self.rank)
         self._recompute_norms()
         self.model.eval()
-        dev = torch.zeros(4, device=self.device)
-        for rows in self.dev_set.in_order(self.settings.batch_size):
-            if len(rows) > self.rank:
-                batch = self._share(self.dev_set, rows)
-                dev += _sums(self.model(batch, 1.0), batch)
+        dev = torch.zeros(4, dtype=torch.float64, device=self.device)
+        for batch in self._own_parts(self.dev_set, self.dev_set.in_order(self.settings.batch_size)):
+            dev += _sums(self.model(batch, 1.0), batch)
         dev_sums = self._summed(dev).tolist()
         self._require_finite(dev_sums)
 
@@ -177,6 +183,12 @@ class Trainer:
         state.curves.append(point)
         state.sums = [0.0] * 4
 
+    def _own_parts(self, corpus: Corpus, batches: Sequence[np.ndarray]) -> Iterator[Batch]:
+        """This worker's shares of the batches, with the same noise in every epoch."""
+        for share in self.own_shares:
+            torch.manual_seed(self.settings.seed + share)
+            yield from (self._share(corpus, rows, share) for rows in batches if len(rows) > share)
+
     def _recompute_norms(self) -> None:
         """At the paper's momentum of 0.001, batch norm's running statistics lag by thousands of steps."""
         norms = [(module, module.momentum) for module in self.model.modules() if isinstance(module, BatchNorm)]
@@ -186,8 +198,8 @@ class Trainer:
         for norm, _ in norms:
             norm.reset_running_stats()
             norm.train().momentum = None  # a plain mean over the batches
-        for rows in self._batches(0)[: min(NORM_BATCHES, self.state.step)]:
-            self.model(self._share(self.train_set, rows), 1.0)
+        for batch in self._own_parts(self.train_set, self._batches(0)[: min(NORM_BATCHES, self.state.step)]):
+            self.model(batch, 1.0)
         for norm, momentum in norms:
             norm.momentum = momentum
             for statistic in (norm.running_mean, norm.running_var):

@@ -1,9 +1,8 @@
-"""The training loop as one of Ray Train's workers: its peers, its checkpoints and its news."""
+"""The training loop as one of Ray Train's workers: how it finds its peers and its device."""
 
 import socket
 from collections.abc import Callable
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from datetime import timedelta
 
 import ray
 import ray.train
@@ -11,57 +10,33 @@ import torch
 import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
-from flipdial.errors import UserError
 from flipdial.training.job import TrainingJob
-from flipdial.training.loop import Observer, Trainer
+from flipdial.training.loop import Trainer
+
+MEETING_TIME = timedelta(minutes=5)
 
 
-def train_in_worker(job: TrainingJob, post: Callable[..., None]) -> None:
+def train_in_worker(job: TrainingJob, post: Callable[..., None]) -> bool:
+    """Returns whether this is the worker that saved the model."""
     # Ray shows a worker only the GPU that it reserved.
     device = torch.device("cuda", 0) if ray.get_gpu_ids() and torch.cuda.is_available() else torch.device("cpu")
-    with TemporaryDirectory() as scratch:
-        _join_peers(device, Path(scratch))
-        try:
-            trainer = Trainer(job, device)
-            if checkpoint := ray.train.get_checkpoint():
-                with checkpoint.as_directory() as folder:
-                    trainer.resume(Path(folder))
-                post(resumed=trainer.state.step)
-            trainer.run(_Reporter(post))
-        except UserError as error:
-            post(error=str(error))  # raising it would only have Ray Train try again
-        if dist.is_initialized():
-            dist.barrier()
-            dist.destroy_process_group()
+    _join_peers(device)
+    trainer = Trainer(job, device)
+    if leads := trainer.rank == 0:
+        post(resumed=trainer.state.step)
+    trainer.run(lambda step, steps, curves: post(step=step, steps=steps, curves=curves) if leads else None)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return leads
 
 
-def _join_peers(device: torch.device, scratch: Path) -> None:
+def _join_peers(device: torch.device) -> None:
     context = ray.train.get_context()
-    if context.get_world_size() == 1:
+    rank, workers = context.get_world_rank(), context.get_world_size()
+    if workers == 1:
         return
-    if context.get_local_world_size() == context.get_world_size():
-        meeting_place = (scratch / "rendezvous").as_uri()  # torch's TCP store would listen on every interface
-    else:
-        with socket.create_server((ray.util.get_node_ip_address(), 0)) as free:
-            meeting_place = "tcp://{}:{}".format(*free.getsockname())
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        broadcast_from_rank_zero(meeting_place),
-        rank=context.get_world_rank(),
-        world_size=context.get_world_size(),
-    )
-
-
-class _Reporter(Observer):
-    def __init__(self, post: Callable[..., None]) -> None:
-        self.post, self.leads = post, ray.train.get_context().get_world_rank() == 0
-
-    def progress(self, step: int, steps: int, curves: list[dict[str, float]]) -> None:
-        if self.leads:
-            self.post(done=step, total=steps, curves=curves)
-
-    def checkpoint(self, write: Callable[[Path], None]) -> None:
-        with TemporaryDirectory() as folder:
-            if self.leads:
-                write(Path(folder))
-            ray.train.report({}, ray.train.Checkpoint.from_directory(folder) if self.leads else None)
+    # A socket of our own, since torch's would listen on every interface.
+    listener = socket.create_server((ray.util.get_node_ip_address(), 0)) if rank == 0 else None
+    host, port = broadcast_from_rank_zero(listener and listener.getsockname())
+    store = dist.TCPStore(host, port, workers, rank == 0, MEETING_TIME, master_listen_fd=listener and listener.detach())
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=workers)

@@ -12,18 +12,20 @@ CELLS = 1_048_573
 SMOOTHING = 10.0
 
 
-class Bigram(nn.Module):
-    """A bigram model of answers, smoothed towards the words' own frequencies."""
+class Calibration(nn.Module):
+    """A bigram model of answers, smoothed towards the words' own frequencies, and the weight that it is given."""
 
+    weight: Tensor
     pairs: Tensor
     words: Tensor
 
     def __init__(self, vocabulary: int) -> None:
         super().__init__()
+        self.register_buffer("weight", torch.zeros(()))
         self.register_buffer("pairs", torch.zeros(min(CELLS, vocabulary**2), dtype=torch.int32))
         self.register_buffer("words", torch.zeros(vocabulary))
 
-    def fit(self, answers: Tensor) -> None:
+    def count(self, answers: Tensor) -> None:
         counted = up_to_first_pad(answers)
         self.pairs.copy_(torch.bincount(self._cells(answers)[1][counted], minlength=len(self.pairs)))
         self.words.copy_(torch.bincount(answers[counted], minlength=len(self.words)))

@@ -1,0 +1,108 @@
+"""Runs a Hugging Face causal model over dialogues of uneven length, and keeps what it has read of each.
+
+The network is given the real tokens alone, end to end, so no work is spent on padding. Only attention needs them by
+dialogue, so attention is done here, in a key-value cache where each dialogue has a length of its own.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+ATTENTION = "flipdial"
+SPARE_SLOTS = 32
+
+
+def attach(network: Any) -> None:
+    """Have the network's layers leave their attention to the context that calls them."""
+    from transformers import AttentionInterface
+
+    def attend(layer: nn.Module, *parts: Tensor, context: "Context", **options: Any) -> tuple[Tensor, None]:
+        return context.attend(layer.layer_idx, *parts[:3], options.get("scaling")), None
+
+    AttentionInterface.register(ATTENTION, attend)
+    network.set_attn_implementation(ATTENTION)
+
+
+class Context:
+    """length: (dialogues,), how many tokens count as read. What lies beyond is overwritten by the next read."""
+
+    def __init__(self, network: Any, length: Tensor, kept: dict[Any, Tensor] | None = None) -> None:
+        self.network, self.length, self.kept = network, length, kept or {}
+
+    def branch(self, dialogues: Tensor, length: Tensor) -> "Context":
+        """A copy of these dialogues, as they stood at that length."""
+        slots = int(length.max())
+        return Context(self.network, length, {name: part[dialogues, :slots] for name, part in self.kept.items()})
+
+    def read(self, embedded: Tensor, real: Tensor, tree: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """The states of the tokens that come next. embedded: (dialogues, tokens, width). real: (dialogues, tokens).
+
+        tree: each token's depth, and which of the others it sees. Without it, a token sees all that come before it.
+        """
+        self._real = real
+        self._row, self._column = real.nonzero(as_tuple=True)
+        start = self.length[self._row]
+        self._slot = start + self._column
+        self._slots = (int(self.length.max()) if self.kept else 0) + real.shape[1]
+        self._mask = self._visible(tree[1] if tree else None) if self.kept or tree else None
+        output = self.network.base_model(
+            inputs_embeds=self._flat(embedded)[None],
+            position_ids=(start + tree[0][real] if tree else self._slot)[None],
+            use_cache=False,
+            context=self,
+        )
+        return self._by_dialogue(output.last_hidden_state[0])
+
+    def advance(self) -> None:
+        """Count the last read, whose real tokens came first."""
+        self.length = self.length + self._real.sum(dim=1)
+
+    def keep(self, name: Any, values: Tensor) -> None:
+        """Keep values, (dialogues, tokens, ...), for the tokens of the last read."""
+        self._stored(name, self._flat(values))
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        """queries, keys, values: (1, heads, real tokens, size). Returns (1, real tokens, heads, size)."""
+        attention = partial(scaled_dot_product_attention, scale=scale, enable_gqa=True)
+        if self._mask is None and queries.is_cpu and torch.is_grad_enabled():
+            # Training needs no cache, and a CPU is faster at one dialogue at a time than at a padded batch.
+            sizes = self._real.sum(dim=1).tolist()
+            each = zip(*(part.split(sizes, dim=2) for part in (queries, keys, values)), strict=True)
+            return torch.cat([attention(*parts, is_causal=True).transpose(1, 2) for parts in each], dim=1)
+        by_dialogue = (
+            self._by_dialogue(queries[0].transpose(0, 1)),
+            self._stored(("keys", layer), keys[0].transpose(0, 1)),
+            self._stored(("values", layer), values[0].transpose(0, 1)),
+        )
+        queries, keys, values = (part.transpose(1, 2) for part in by_dialogue)
+        attended = attention(queries, keys, values, self._mask, is_causal=self._mask is None)
+        return self._flat(attended.transpose(1, 2))[None]
+
+    def _visible(self, sees: Tensor | None) -> Tensor:
+        """The attention mask, (dialogues, 1, tokens, slots)."""
+        tokens, device = self._real.shape[1], self._real.device
+        offset = (torch.arange(self._slots, device=device) - self.length[:, None])[:, None]
+        if sees is None:
+            visible = offset <= torch.arange(tokens, device=device)[:, None]
+        else:
+            column = (offset + 1).clamp(0, tokens + 1).expand(-1, tokens, -1)
+            visible = pad(pad(sees, (1, 0), value=True), (0, 1)).gather(2, column)
+        return torch.where(visible[:, None], 0.0, -torch.inf)
+
+    def _flat(self, values: Tensor) -> Tensor:
+        return values.flatten(0, 1).index_select(0, self._row * self._real.shape[1] + self._column)
+
+    def _by_dialogue(self, flat: Tensor) -> Tensor:
+        return flat.new_zeros(*self._real.shape, *flat.shape[1:]).index_put_((self._row, self._column), flat)
+
+    def _stored(self, name: Any, flat: Tensor) -> Tensor:
+        store = self.kept.get(name)
+        if store is None:
+            store = flat.new_zeros(len(self.length), self._slots, *flat.shape[1:])
+        elif store.shape[1] < self._slots:
+            store = pad(store, (0, 0) * (store.ndim - 2) + (0, self._slots + SPARE_SLOTS - store.shape[1]))
+        self.kept[name] = store.index_put_((self._row, self._slot), flat)
+        return store[:, : self._slots]
