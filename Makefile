@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint install
+.PHONY: run test test-cluster lint install
 
 # Options go in ARGS: make run ARGS="--data visdial --models a"
 run: $(INSTALLED)
@@ -10,6 +10,10 @@ run: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+test-cluster: $(INSTALLED)
+	$(BIN)/python infra/local_stack.py install
+	$(BIN)/pytest tests/cluster $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

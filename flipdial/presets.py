@@ -10,7 +10,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         "train": {"epochs": 8, "batch_size": 16, "learning_rate": 0.0015},
         "bar8": {"masked_width": 16},
         "bar10": {"masked_width": 16},
-        "transformer": {"width": 64, "layers": 2, "epochs": 7, "learning_rate": 0.003, "encoder": "vgg16-grid"},
+        "transformer": {
+            "encoder": "vgg16-grid",
+            "width": 64,
+            "layers": 2,
+            "epochs": 6,
+            "learning_rate": 0.003,
+            "muon_rate": 0.02,
+            "question_weight": 0.2,
+            "caption_weight": 0.3,
+        },
     },
     "small": {"a": {"epochs": 4}, "transformer": {"epochs": 3, "batch_size": 16, "learning_rate": 0.008}},
     "full": {

@@ -135,7 +135,9 @@ class Stack:
     def _launch(self, name: str) -> "subprocess.Popen[bytes]":
         (home := self.folder / name).mkdir(mode=0o700, exist_ok=True)
         command, variables = getattr(self, f"_{'ray_node' if name in NODES else name.replace('-', '_')}")(home)
-        inherited = {key: value for key, value in os.environ.items() if key not in self.variables and key != "PYTHONPATH"}
+        inherited = {
+            key: value for key, value in os.environ.items() if key not in self.variables and key != "PYTHONPATH"
+        }
         private = environment.NO_REPORTING | environment.LOOPBACK_ONLY | self.node_variables
         cache = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
         own = {"HOME": str(home), "HF_HOME": cache, MARK: f"{self.folder}:{name}", "SPT_NOENV": "1"}
@@ -154,7 +156,10 @@ class Stack:
     def _await(self, name: str, process: "subprocess.Popen[bytes]") -> None:
         def answers() -> None:
             if name.startswith("ray"):
-                if "Ray runtime started" not in (self.folder / f"{name}.log").read_text().rpartition("Local node IP")[2]:
+                if (
+                    "Ray runtime started"
+                    not in (self.folder / f"{name}.log").read_text().rpartition("Local node IP")[2]
+                ):
                     raise OSError
             elif name == "postgres":
                 tool = Path(postgres_folder() or "", "pg_isready")
@@ -181,7 +186,7 @@ class Stack:
             files.mkdir(BUCKET)
         files.pipe_file(f"{BUCKET}/.ready", b"ready")  # its volumes come up after its port
 
-    def _database(self, name: str, driver: str = "") -> str:
+    def database(self, name: str, driver: str = "") -> str:
         return f"postgresql{driver}://{USER}:{self.secrets['postgres']}@{HOST}:{self.ports['postgres']}/{name}"
 
     # Each service's command and variables
@@ -194,7 +199,9 @@ class Stack:
             (home / "password").write_text(self.secrets["postgres"])
             options = {"user": user, "cwd": home, "check": True, "capture_output": True, "text": True}
             login = "--username", USER, "--pwfile", home / "password", "--auth", "scram-sha-256"
-            subprocess.run([tools / "initdb", *login, "--encoding", "UTF8", "--locale", "C", "--no-sync", data], **options)  # type: ignore[call-overload]
+            subprocess.run(
+                [tools / "initdb", *login, "--encoding", "UTF8", "--locale", "C", "--no-sync", data], **options
+            )  # type: ignore[call-overload]
             databases = (PROJECT / "infra" / "databases.sql").read_text()
             subprocess.run([tools / "postgres", "--single", "-D", data, "postgres"], input=databases, **options)  # type: ignore[call-overload]
         return [tools / "postgres", "-D", data, "-h", HOST, "-p", self.ports["postgres"], "-k", ""], {}
@@ -213,7 +220,7 @@ class Stack:
         command = [sys.executable, "-m", "prefect", "server", "start", "--host", HOST, "--port", self.ports["prefect"]]
         return command, {
             "PREFECT_API_URL": self.variables["PREFECT_API_URL"],
-            "PREFECT_SERVER_DATABASE_CONNECTION_URL": self._database("prefect", "+asyncpg"),
+            "PREFECT_SERVER_DATABASE_CONNECTION_URL": self.database("prefect", "+asyncpg"),
             "PREFECT_SERVER_API_AUTH_STRING": self.variables["PREFECT_API_AUTH_STRING"],
             "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://{HOST}:{self.ports['prefect']}",
             "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
@@ -224,7 +231,7 @@ class Stack:
         command = [sys.executable, "-m", "mlflow", "server", "--app-name", "basic-auth", "--workers", 1]
         command += ["--host", HOST, "--port", self.ports["mlflow"], "--artifacts-destination", f"s3://{BUCKET}/mlflow"]
         return command, {
-            "MLFLOW_BACKEND_STORE_URI": self._database("mlflow", "+psycopg2"),
+            "MLFLOW_BACKEND_STORE_URI": self.database("mlflow", "+psycopg2"),
             "MLFLOW_AUTH_ADMIN_PASSWORD": self.secrets["mlflow"],
             "MLFLOW_FLASK_SERVER_SECRET_KEY": self.secrets["flask"],
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
@@ -232,7 +239,15 @@ class Stack:
 
     def _ray_head(self, home: Path) -> tuple[list[object], dict[str, str]]:
         ports = f"--port={self.ports['ray-head']}", f"--ray-client-server-port={self.ports['ray-client']}"
-        return self._ray(home, "--head", *ports, "--num-cpus=0", "--num-gpus=0", "--include-dashboard=false", f"--temp-dir={self.folder}/ray")
+        return self._ray(
+            home,
+            "--head",
+            *ports,
+            "--num-cpus=0",
+            "--num-gpus=0",
+            "--include-dashboard=false",
+            f"--temp-dir={self.folder}/ray",
+        )
 
     def _ray_node(self, home: Path) -> tuple[list[object], dict[str, str]]:
         return self._ray(home, f"--address={self.variables['RAY_ADDRESS']}", "--num-cpus=1", "--num-gpus=1")
@@ -243,10 +258,23 @@ class Stack:
         (self.folder / f"{home.name}.log").unlink(missing_ok=True)
         hidden = [self.driver, *(PROJECT / package for package in ("flipdial", "flows", "tasks"))]
         hide = " && ".join(shlex.join(["mount", "-t", "tmpfs", "none", str(folder)]) for folder in hidden)
-        apart = ["unshare", "--mount", *["--map-root-user"] * (os.geteuid() != 0), "sh", "-c", f'{hide} && exec "$@"', "-"]
+        apart = [
+            "unshare",
+            "--mount",
+            *["--map-root-user"] * (os.geteuid() != 0),
+            "sh",
+            "-c",
+            f'{hide} && exec "$@"',
+            "-",
+        ]
         ray = [sys.executable, "-c", RAY_ON_LOOPBACK, "start", "--block", f"--node-ip-address={HOST}", *flags]
         # Port 0 lets the system choose, so that nodes on one machine do not collide.
-        ray += ["--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0", f"--object-store-memory={2**27}"]
+        ray += [
+            "--dashboard-agent-listen-port=0",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+            f"--object-store-memory={2**27}",
+        ]
         return [*apart, *ray], {"PYTHONUNBUFFERED": "1"}
 
 

@@ -22,7 +22,6 @@ from flipdial.training.job import TrainingJob
 from tasks.capacity import Device, Nodes, Shares, places
 from tasks.step import Step
 
-CPU_SHARD, GPU_SHARD = 64, 1024
 RESTARTS = 3  # in a row, with no step gained
 QUIET_SECONDS, EMPTY_SECONDS = 60, 120
 # What must outlive the workers goes on the head, without which there is no cluster anyway.
@@ -43,19 +42,19 @@ class Cluster:
         # Held while a model trains or is evaluated, so that the others wait here and not in Ray, which times out.
         self.slot = threading.Semaphore(self.shares.slots)
 
-    def extract(self, step: Step, images: dict[str, Location], shards: Location, settings: FeatureSettings) -> None:
-        """Add the images, given by their stamps, to the shards: one extractor for each GPU, or else each CPU."""
-        size, named = GPU_SHARD if self.shares.gpus else CPU_SHARD, list(images.items())
-        pieces = [dict(named[start : start + size]) for start in range(0, len(named), size)]
+    def extract(
+        self, step: Step, pieces: list[dict[str, Location]], shards: Location, settings: FeatureSettings
+    ) -> None:
+        """Make a shard of each piece's images, given by their stamps: one extractor for each GPU, or else each CPU."""
         count = max(self._up_at_start, self.shares.slots * self.workers)
-        self._spread(step, {}, count, pieces, len(images), workers.extract, shards, settings)
+        self._spread(step, {}, count, pieces, workers.extract, shards, settings)
 
     def evaluate(self, step: Step, job: EvaluationJob, inputs: dict[str, Location], parts: list[range]) -> list[Part]:
         missing = [part for part in parts if not read_own_json(workers.part_file(step.scratch, part))]
         if len(missing) < len(parts):
             step.say(f"resumed with {len(parts) - len(missing)} of {len(parts)} parts done")
         count = self.workers * (1 if self.shares.gpus else self.shares.cpus)
-        self._spread(step, inputs, count, missing, sum(map(len, missing)), workers.evaluate, job)
+        self._spread(step, inputs, count, missing, workers.evaluate, job)
         return [read_json(workers.part_file(step.scratch, part)) for part in parts]
 
     def train(self, step: Step, job: TrainingJob, inputs: dict[str, Location], listener: Listener) -> Location:
@@ -83,7 +82,6 @@ class Cluster:
         inputs: dict[str, Location],
         count: int,
         pieces: Sequence[Any],
-        total: int,
         function: Callable[..., None],
         *arguments: Any,
     ) -> None:
@@ -91,7 +89,7 @@ class Cluster:
         # One thread each on CPUs: it is the fastest, and rounding then does not depend on the cluster.
         desk = self._desk(step, inputs, self.shares.cpus if self.shares.gpus else 1)
         task = ray.remote(num_cpus=desk.threads, num_gpus=self.shares.gpus, max_retries=RESTARTS)(function)
-        count = min(count, len(pieces))
+        count, total = min(count, len(pieces)), sum(map(len, pieces))
         tasks = [task.remote(desk, worker, pieces[worker::count], *arguments) for worker in range(count)]
 
         def listen(news: dict[str, Any]) -> None:

@@ -58,7 +58,6 @@ class Connection:
         else:
             import ray
 
-            os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # one process less for each training
             with self._own_home() as home:
                 ray.init("local", include_dashboard=False, _temp_dir=str(home), **QUIET)
         self._opened = True

@@ -31,7 +31,10 @@ DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
 }
-RAY_TRAIN = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}  # how soon it notices that a training has ended
+RAY_TRAIN = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # how soon it notices that a training has ended
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process less for each training
+}
 FOR_NODES = NO_REPORTING | RAY_TRAIN
 
 

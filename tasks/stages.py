@@ -70,7 +70,7 @@ def precomputed_features(step: Step, data: Location, splits: tuple[str, ...]) ->
 def features(
     step: Step, data: Location, splits: tuple[str, ...], shards: Location, settings: options.FeatureSettings
 ) -> None:
-    from flipdial.data.shards import Shards
+    from flipdial.data.shards import Shards, cut_into_shards
 
     # Drawn scenes come as this machine's copy, but workers read the store's.
     folder, kept = DataFolder(step.services.store.original(data) or data), Shards(shards)
@@ -79,7 +79,7 @@ def features(
     missing = {stamps[image_id]: path.absolute() for image_id, path in images.items() if stamps[image_id] not in known}
     if missing:
         step.say(f"encoding {len(missing)} new of {len(images)} images", "dim")
-        step.cluster.extract(step, missing, shards, settings)
+        step.cluster.extract(step, cut_into_shards(missing, len(images)), shards, settings)
     kept.gather(stamps, step.out)
 
 

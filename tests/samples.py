@@ -1,9 +1,6 @@
 """Small data sets that the tests make for themselves."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 from random import Random
 
 import pyarrow as pa
@@ -34,7 +31,6 @@ PUBLISHED_LAYOUT = [
 COLOURS = ["red", "green", "blue", "yellow"]
 ANIMALS = ["cat", "dog", "bird"]
 ANSWERS = ["yes", "no", *COLOURS, *(f"it is a {animal}" for animal in ANIMALS), "1", "maybe", "Yes!", "I can't tell"]
-FLIPDIAL = str(Path(sys.executable).with_name("flipdial"))
 HOSTILE = '<script>alert("x")</script> & {{ 7*7 }} [bold]'
 
 
@@ -92,13 +88,6 @@ def prepare(data, out):
     provide_candidates(out, 0, out)
     adopt_precomputed(data / "features.parquet", {file: image_ids_in(file.read_bytes()) for file in (train, val)}, out)
     return out
-
-
-def flipdial(*arguments, cwd, status=0):
-    done = subprocess.run([FLIPDIAL, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=900)
-    assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
-    return done
 
 
 def setting_flags(assignments):

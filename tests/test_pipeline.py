@@ -1,24 +1,20 @@
 """The real command, with real Prefect, Ray and MLflow, on tiny data."""
 
-import ipaddress
 import json
 import os
 import re
 import shutil
-import signal
 import sqlite3
 import subprocess
 import sys
-import time
 import urllib.request
-from contextlib import closing, suppress
-from uuid import uuid4
+from contextlib import closing
 
 import numpy as np
-import psutil
 import pytest
 from PIL import Image
-from samples import FLIPDIAL, TINY, flipdial, setting_flags
+from samples import TINY, setting_flags
+from watching import Watched, flipdial, results, stages
 
 from flipdial import load
 from flipdial.data.features import load_features
@@ -26,60 +22,9 @@ from flipdial.data.features import load_features
 SCENES = ["run", "--models", "a,bar8", *setting_flags([*TINY, "scenes.train=24", "scenes.val=4"])]
 
 
-class Watched:
-    """A command whose processes, however they are reparented, can be told by a mark in their environment."""
-
-    def __init__(self, *arguments, cwd):
-        self.mark, self.log, self.addresses = uuid4().hex, cwd.parent / f"{uuid4().hex}.log", set()
-        with self.log.open("w") as log:
-            environment = os.environ | {"FLIPDIAL_TEST": self.mark, "SPT_NOENV": "1", "HF_HUB_OFFLINE": "1"}
-            self.process = subprocess.Popen(
-                [FLIPDIAL, *map(str, arguments)],
-                cwd=cwd,
-                env=environment,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-
-    def alive(self):
-        found = psutil.process_iter(["environ"])
-        return [process for process in found if (process.info["environ"] or {}).get("FLIPDIAL_TEST") == self.mark]
-
-    def watch(self, until=lambda: False):
-        deadline = time.monotonic() + 900
-        while self.process.poll() is None and not until():
-            if time.monotonic() > deadline:
-                self.interrupt()
-            for process in self.alive():
-                with suppress(psutil.Error):
-                    self.addresses |= {end.ip for c in process.net_connections() for end in (c.laddr, c.raddr) if end}
-            time.sleep(1)
-        return self
-
-    def interrupt(self):
-        os.killpg(self.process.pid, signal.SIGINT)  # as a terminal does
-        self.process.wait(60)
-
-    def assert_private_and_gone(self, status):
-        assert self.process.returncode == status, self.log.read_text()
-        assert self.alive() == []
-        assert "Traceback" not in self.log.read_text()
-        assert self.addresses
-        assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in self.addresses)
-
-
 def query(database, sql):
     with closing(sqlite3.connect(database)) as connection:
         return connection.execute(sql).fetchall()
-
-
-def results(out):
-    return json.loads((out / "results.json").read_text())
-
-
-def stages(output, status):
-    return set(re.findall(rf"^  (\S+(?: \S+)*)  +{status}", output, re.MULTILINE))
 
 
 @pytest.fixture(scope="module")
@@ -186,9 +131,9 @@ def test_an_unreadable_image_fails_the_flow_and_finished_stages_stay_cached(tmp_
 @pytest.mark.skipif(os.cpu_count() < 2, reason="two workers need two CPUs")
 def test_ctrl_c_leaves_no_process_and_two_workers_resume_in_the_same_mlflow_run(data, tmp_path):
     (cwd := tmp_path / "cwd").mkdir()
-    command = ["run", "--data", data, "--models", "a", "--workers", 2, *setting_flags([*TINY, "a.epochs=30"])]
+    command = ["run", "--data", data, "--models", "a", "--workers", 2, *setting_flags([*TINY, "a.epochs=60"])]
     first = Watched(*command, cwd=cwd)
-    first.watch(until=lambda: len(list(cwd.glob("runs/stages/train/*/.scratch/*/checkpoint_*/*.safetensors"))) > 1)
+    first.watch(until=lambda: len(list(cwd.glob("runs/stages/train/*/.scratch/checkpoints/*.safetensors"))) > 1)
     first.interrupt()
     first.assert_private_and_gone(status=130)
     mlflow = cwd / "runs" / "mlflow" / "mlflow.db"
@@ -198,7 +143,16 @@ def test_ctrl_c_leaves_no_process_and_two_workers_resume_in_the_same_mlflow_run(
     second = flipdial(*command, cwd=cwd).stderr
     assert stages(second, "resumed from step") == {"train a"}
     assert query(mlflow, "select status from runs where name = 'a'") == [("FINISHED",)]
-    assert query(mlflow, "select step from metrics where key = 'dev/loss' order by 1") == [(n,) for n in range(1, 31)]
+    assert query(mlflow, "select step from metrics where key = 'dev/loss' order by 1") == [(n,) for n in range(1, 61)]
+
+
+def test_two_runs_can_start_at_once_in_a_new_workspace(data, tmp_path):
+    (cwd := tmp_path / "cwd").mkdir()
+    runs = [Watched("run", "--data", data, "--only", "tokenize", cwd=cwd) for _ in range(2)]
+    for run in runs:
+        run.watch().assert_private_and_gone(status=0)
+    done = [stage for run in runs for stage in stages(run.log.read_text(), "done")]
+    assert sorted(done) == ["tokenize train", "tokenize val"]
 
 
 def test_ui_serves_both_interfaces_on_loopback(default_run):
@@ -222,6 +176,10 @@ def test_ui_serves_both_interfaces_on_loopback(default_run):
         (["run", "--data", "."], "there is no visdial_1.0_val.json"),
         (["run", "--models", "bar9"], "Did you mean 'bar8'"),
         (["run", "--only", "train"], "Run --only scenes first"),
+        (["run", "--workers", "9"], "Raise train.batch_size above 18"),
+        (["run", "--workspace", "s3://bucket/runs"], "must be a local folder"),
+        (["run", "--store", "gs://bucket"], "expected a local path or s3://BUCKET/FOLDER"),
+        (["deploy"], "Set PREFECT_API_URL"),
         (["evaluate", ".", "--data", "."], "not a saved model"),
     ],
 )

@@ -12,6 +12,15 @@ import pyarrow.parquet as pq
 from flipdial.data.features import FILE, features_table, write_table
 from flipdial.storage import Location, make_folder, remove, replacing
 
+# Enough shards to share out, each a whole number of batches and quick to do again.
+SHARDS, SMALLEST, LARGEST = 32, 64, 1024
+
+
+def cut_into_shards(missing: dict[str, Location], images: int) -> list[dict[str, Location]]:
+    """The size goes by all the images, so that a resumed extraction makes the batches that it would have made."""
+    size, named = min(LARGEST, SMALLEST * max(1, images // (SHARDS * SMALLEST))), list(missing.items())
+    return [dict(named[start : start + size]) for start in range(0, len(named), size)]
+
 
 class Shards:
     """A folder of Parquet files whose rows are named by an image's stamp: its path, size and modification time."""

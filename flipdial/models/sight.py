@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from flipdial.models.whiten import Whiten
 from flipdial.settings import TransformerSettings
 
+QUERY, MATCHES = 128, 256
+
 
 class Sight(nn.Module):
     """Turns features into image tokens, and into a view that the network's output is multiplied with.
@@ -13,14 +15,13 @@ class Sight(nn.Module):
     The product tells whether the image shows what the words name, which attention alone is slow to learn.
     """
 
-    MATCHES = 256
-
     def __init__(self, settings: TransformerSettings, features: int, width: int) -> None:
         super().__init__()
         self.whiten, self.dropout = Whiten(features, settings.image_components), nn.Dropout(settings.image_dropout)
         self.tokens = nn.Linear(self.whiten.size, settings.image_tokens * width)
-        self.view = nn.Linear(self.whiten.size, self.MATCHES)
-        self.query, self.match = nn.Linear(2 * width, self.MATCHES), nn.Linear(self.MATCHES, width, bias=False)
+        self.view = nn.Linear(self.whiten.size, MATCHES)
+        self.query = nn.Sequential(nn.Linear(3 * width, QUERY), nn.GELU(), nn.Linear(QUERY, MATCHES))
+        self.match = nn.Linear(MATCHES, width, bias=False)
         self.width, self.blind = width, settings.blind
         # The image starts out changing nothing. Its tokens cannot be zero too: in a deep base, the gradient of
         # each layer's norm would multiply up until it overflowed.
@@ -36,6 +37,6 @@ class Sight(nn.Module):
         seen = self.dropout(self.whiten(features).masked_fill(unseen, 0))
         return self.tokens(seen).unflatten(1, (-1, self.width)), self.view(seen)
 
-    def fuse(self, states: Tensor, words: Tensor, view: Tensor) -> Tensor:
-        """states, words: (dialogues, tokens, width), the network's output and its input."""
-        return states + self.match(self.query(torch.cat([states, words], dim=2)) * view[:, None])
+    def fuse(self, states: Tensor, words: Tensor, leads: Tensor, view: Tensor) -> Tensor:
+        """(dialogues, tokens, width) each: the network's output, its input, and its input at the sentence's start."""
+        return states + self.match(self.query(torch.cat([states, words, leads], dim=2)) * view[:, None])

@@ -43,19 +43,19 @@ CPU_OPTIONS, GPU_OPTIONS = 400, 12_800
 class Reading:
     """Dialogues that have been read up to the start of a sentence.
 
-    state: (dialogues, width), which predicts its first word. view: what `Sight` made of each image.
+    state: (dialogues, width), which predicts its first word. lead: (dialogues, width), its marker as it was read.
+    view: what `Sight` made of each image.
     """
 
     context: Context
     state: Tensor
+    lead: Tensor
     view: Tensor
 
-    def __len__(self) -> int:
-        return len(self.state)
-
-    def branch(self, dialogues: Tensor) -> "Reading":
-        context = self.context.branch(dialogues, self.context.length[dialogues])
-        return Reading(context, self.state[dialogues], self.view[dialogues])
+    def at(self, dialogues: Tensor, markers: Tensor) -> "Reading":
+        """From a reading of whole dialogues, copies of some as they stood at these markers."""
+        context = self.context.branch(dialogues, markers + 1)
+        return Reading(context, self.state[dialogues, markers], self.lead[dialogues, markers], self.view[dialogues])
 
 
 class TransformerModel(DialogueModel):
@@ -143,22 +143,28 @@ class TransformerModel(DialogueModel):
             embedded = embedded + self.gist * gist_at_markers(embedded, words)
         return embedded
 
-    def _states(
-        self, context: Context, embedded: Tensor, real: Tensor, view: Tensor, tree: tuple[Tensor, Tensor] | None = None
-    ) -> Tensor:
-        states = context.read(embedded, real, tree)
-        return self.sight.fuse(states, embedded / self.scale, view) if self.sight else states
+    def _seen(self, states: Tensor, embedded: Tensor, leads: Tensor, view: Tensor) -> Tensor:
+        """The states that predict words: the network's, after a look at the image."""
+        return self.sight.fuse(states, embedded / self.scale, leads / self.scale, view) if self.sight else states
 
-    def _extend(self, context: Context, embedded: Tensor, words: Tensor, real: Tensor, view: Tensor) -> Tensor:
-        states = self._states(context, embedded, real, view)
+    def _extend(self, context: Context, embedded: Tensor, words: Tensor, real: Tensor) -> Tensor:
+        states = context.read(embedded, real)
         if self.pointer:
             context.keep("pointed", self.pointer.key(states))
             context.keep("words", words)
         context.advance()
         return states
 
-    def _read_whole(self, batch: Batch) -> tuple[Packed, Context, Tensor, Tensor]:
-        """The dialogues in one pass: their tokens, the context, every token's state, and the view."""
+    def _follow(
+        self, reading: Reading, words: Tensor, real: Tensor, tree: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """The states after words of the sentence at hand."""
+        embedded = self._embed(words)
+        states = reading.context.read(embedded, real, tree)
+        return self._seen(states, embedded, reading.lead[:, None].expand_as(embedded), reading.view)
+
+    def _read_whole(self, batch: Batch) -> tuple[Packed, Reading]:
+        """The dialogues in one pass. This reading has a state and a lead for every token."""
         packed = pack(
             replace(batch, caption=self.visible_caption(batch)), self.settings.image_tokens * bool(self.sight)
         )
@@ -167,23 +173,26 @@ class TransformerModel(DialogueModel):
             tokens, view = self.sight(batch.image)
             embedded = torch.cat([self.scale * tokens, embedded[:, self.settings.image_tokens :]], dim=1)
         context = Context(self.network, torch.zeros_like(batch.seeds))
-        return packed, context, self._extend(context, embedded, packed.words, packed.real, view), view
+        states = self._extend(context, embedded, packed.words, packed.real)
+        leads = embedded.gather(1, packed.starts[..., None].expand_as(embedded))
+        return packed, Reading(context, self._seen(states, embedded, leads, view), leads, view)
 
     def read(self, batch: Batch, sentence: int) -> Reading:
         """The dialogues up to the start of that sentence, where the caption is sentence 0."""
-        packed, context, states, view = self._read_whole(batch.between(0, (sentence + 1) // 2))
-        markers = packed.markers[:, sentence]
-        context.length = markers + 1
-        return Reading(context, states[torch.arange(len(batch), device=self.device), markers], view)
+        packed, whole = self._read_whole(batch.between(0, (sentence + 1) // 2))
+        return whole.at(torch.arange(len(batch), device=self.device), packed.markers[:, sentence])
 
     def hear(self, reading: Reading, words: Tensor, next_slot: int) -> None:
         """Carry the reading through the sentence at hand, words: (dialogues, length), to the start of the next."""
         count = (words != PAD).sum(dim=1, keepdim=True)
         words = pad(words[:, : int(count.max())], (0, 1), value=PAD)
         embedded = self._embed(words, torch.full_like(words, QUESTION_ROLE + next_slot))
-        real = torch.arange(words.shape[1], device=self.device) <= count
-        states = self._extend(reading.context, embedded, words, real, reading.view)
-        reading.state = states[torch.arange(len(words), device=self.device), count[:, 0]]
+        states = self._extend(
+            reading.context, embedded, words, torch.arange(words.shape[1], device=self.device) <= count
+        )
+        marker = torch.arange(len(words), device=self.device)[:, None], count
+        reading.lead = embedded[marker][:, 0]
+        reading.state = self._seen(states[marker], embedded[marker], embedded[marker], reading.view)[:, 0]
 
     # The next word
 
@@ -219,10 +228,12 @@ class TransformerModel(DialogueModel):
             return self._loss(batch)
 
     def _loss(self, batch: Batch) -> Loss:
-        packed, context, states, _ = self._read_whole(batch)
+        packed, whole = self._read_whole(batch)
         no_caption = (packed.roles == CAPTION_ROLE) & (self.visible_caption(batch)[:, :1] == PAD)
         scored = (packed.spoken & ~no_caption).flatten().nonzero()[:, 0]
-        logs = self._log_probability(context, states, packed.starts, scored, packed.targets.flatten()[scored])
+        logs = self._log_probability(
+            whole.context, whole.state, packed.starts, scored, packed.targets.flatten()[scored]
+        )
         roles = packed.roles.flatten()[scored]
         weights = logs.new_tensor([self.settings.caption_weight, self.settings.question_weight, 1.0])
         ce = -(logs.detach() * (roles != CAPTION_ROLE)).sum()
@@ -231,20 +242,19 @@ class TransformerModel(DialogueModel):
     # Ranking
 
     def score(self, batch: Batch, places: Tensor, options: Tensor, protocol: str, sampling: Sampling) -> Tensor:
-        packed, context, states, view = self._read_whole(batch)
+        packed, whole = self._read_whole(batch)
         scores = []
         for rows in _groups(options):
             dialogues = places[rows, 0]
             markers = packed.markers[dialogues, sentence_number(places[rows, 1], ANSWER)]
-            reading = Reading(context.branch(dialogues, markers + 1), states[dialogues, markers], view[dialogues])
-            scores.append(self.likelihood(reading, options[rows]))
+            scores.append(self.likelihood(whole.at(dialogues, markers), options[rows]))
         return torch.cat(scores)
 
     def likelihood(self, reading: Reading, options: Tensor) -> Tensor:
         """log p of options, (dialogues, options, length), as the sentence at hand."""
         used = options[:, :, : max(1, int((options != PAD).sum(dim=2).max()))]
         tree, context = prefix_tree(used), reading.context
-        states = self._states(context, self._embed(tree.words), tree.real, reading.view, (tree.depths, tree.sees))
+        states = self._follow(reading, tree.words, tree.real, (tree.depths, tree.sees))
         states = torch.cat([reading.state[:, None], states], dim=1)
         targets = pad(used, (0, 1), value=PAD)
         # A sentence that was cut to fit has no end to score.
@@ -300,7 +310,7 @@ class TransformerModel(DialogueModel):
             going = words[:, position] != PAD
             if not going.any():
                 break
-            states = self._states(context, self._embed(words[:, position, None]), going[:, None], reading.view)[:, 0]
+            states = self._follow(reading, words[:, position, None], going[:, None])[:, 0]
             context.advance()
         context.length = start
         return words
