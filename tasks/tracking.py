@@ -128,13 +128,7 @@ class Tracker:
                     client, name = MlflowClient(uri), os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT)
                     # A server keeps artifacts where it likes; a bare database would use the working directory.
                     artifacts = None if uri.startswith("http") else (folder / "artifacts").as_uri()
-                    found = client.get_experiment_by_name(name)
-                    if found and found.lifecycle_stage == "deleted":
-                        client.restore_experiment(found.experiment_id)
-                    self._connection = (
-                        client,
-                        found.experiment_id if found else client.create_experiment(name, artifacts),
-                    )
+                    self._connection = client, _experiment_id(client, name, artifacts)
             return self._connection
 
     def require_server(self) -> None:
@@ -185,6 +179,20 @@ class Tracker:
                 with suppress(OSError):  # the disk may be full, which the stage reports itself
                     self._outbox.mkdir(parents=True, exist_ok=True)
                     write_json(self._outbox / f"{time.time_ns()}.json", asdict(run.record))
+
+
+def _experiment_id(client: "MlflowClient", name: str, artifacts: str | None) -> str:
+    from mlflow import MlflowException
+
+    if not (found := client.get_experiment_by_name(name)):
+        try:
+            return str(client.create_experiment(name, artifacts))
+        except MlflowException:
+            if not (found := client.get_experiment_by_name(name)):  # another machine's run may just have made it
+                raise
+    if found.lifecycle_stage == "deleted":
+        client.restore_experiment(found.experiment_id)
+    return str(found.experiment_id)
 
 
 def _brief(error: Exception) -> str:
