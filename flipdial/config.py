@@ -15,7 +15,7 @@ from flipdial.models.registry import VARIANTS
 from flipdial.presets import PRESETS
 from flipdial.settings import Recipe
 
-SECTIONS = ("scenes", "dev", "vocab", "word2vec", "candidates", "evaluate")
+SECTIONS = ("scenes", "dev", "vocab", "word2vec", "candidates", "evaluate", "mnist", "guesswhat", "guesswhich")
 RECIPE_PARTS = ("model", "train", "features")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -28,6 +28,9 @@ class Settings:
     word2vec: defaults.Word2VecSettings = field(default_factory=defaults.Word2VecSettings)
     candidates: defaults.CandidateSettings = field(default_factory=defaults.CandidateSettings)
     evaluate: defaults.EvaluateSettings = field(default_factory=defaults.EvaluateSettings)
+    mnist: defaults.MnistSettings = field(default_factory=defaults.MnistSettings)
+    guesswhat: defaults.GuessWhatSettings = field(default_factory=defaults.GuessWhatSettings)
+    guesswhich: defaults.GuessWhichSettings = field(default_factory=defaults.GuessWhichSettings)
     recipes: dict[str, Recipe] = field(
         default_factory=lambda: {name: Recipe(variant.defaults) for name, variant in VARIANTS.items()}
     )
@@ -100,9 +103,10 @@ def _parse(value: Any, setting: Field[Any]) -> Any:
             raise ValueError("true or false")
         return BOOLEANS[text.lower()]
     if get_origin(setting.type) is Literal:
-        if text.lower() not in get_args(setting.type):
+        choices = {choice.lower(): choice for choice in get_args(setting.type)}
+        if text.lower() not in choices:
             raise ValueError(f"one of {', '.join(get_args(setting.type))}")
-        return text.lower()
+        return choices[text.lower()]
 
     low, high, whole = setting.metadata["low"], setting.metadata.get("high", math.inf), setting.type is int
     try:

@@ -132,7 +132,7 @@ class TransformerSettings(ModelSettings):
     heads: int = at_least(1, 4)
     frequent_words: int = at_least(2, 512)
     copy: bool = True
-    image_tokens: int = at_least(1, 2)
+    image_tokens: int = at_least(0, 2)
     blind: float = share(0.1)
     question_weight: float = at_least(0, 0.3)
     caption_weight: float = at_least(0, 0.1)
@@ -154,3 +154,48 @@ class EvaluateSettings:
     prior_samples: int = at_least(1, 64)
     posterior_samples: int = at_least(1, 4)
     writing: bool = True
+
+
+@dataclass(frozen=True)
+class GameSettings:
+    """What every game has."""
+
+    games: int = at_least(1, 2000)
+    turns: int = at_least(1, 8)
+    seed: int = at_least(0, 0)
+    confidence: float = share(1.0)
+
+
+@dataclass(frozen=True)
+class TableGameSettings(GameSettings):
+    """For games with a fixed set of questions."""
+
+    lookahead: int = at_least(1, 1)
+    lookahead_width: int = at_least(2, 3)
+
+
+@dataclass(frozen=True)
+class MnistSettings(TableGameSettings):
+    accuracy: float = share(1.0)
+    train: int = at_least(1, 30_000)
+    candidates: int = at_least(2, 10_000)
+
+
+@dataclass(frozen=True)
+class GuessWhatSettings(TableGameSettings):
+    turns: int = at_least(1, 5)
+    questions: int = at_least(1, 200)
+    epochs: int = at_least(1, 8)
+    swap: bool = False
+    learn: bool = False
+
+
+@dataclass(frozen=True)
+class GuessWhichSettings(GameSettings):
+    games: int = at_least(1, 200)
+    turns: int = at_least(1, 10)
+    answerer: str = on_disk()
+    answer_model: Literal["depA", "indA"] = "depA"
+    top: int = at_least(2, 20)
+    fluency: float = at_least(0, 0.0)
+    prior_epochs: int = at_least(1, 20)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -21,7 +22,7 @@ from flipdial.settings import FeatureSettings
 from flipdial.storage import Location, copy_folder, explaining_failures, keep_off_metadata, local_copy
 from flipdial.training.job import TrainingJob
 
-MODEL = "model"
+RESULT = "result"
 
 
 class Board:
@@ -80,6 +81,17 @@ class Desk:
             self.post(error=str(error))
             raise
 
+    @contextmanager
+    def result(self) -> Iterator[Path]:
+        """A local folder whose files end up in the scratch folder, for the driver to take."""
+        if isinstance(folder := self.scratch / RESULT, Path):
+            folder.mkdir(exist_ok=True)
+            yield folder
+        else:
+            with TemporaryDirectory() as local:
+                yield Path(local)
+                copy_folder(Path(local), folder)
+
 
 def survey() -> tuple[list[tuple[dict[str, float], int]], list[tuple[dict[str, float], int]]]:
     """Each kind of node's resources and number: those that are up, and the most that an autoscaler would start."""
@@ -132,6 +144,12 @@ def evaluate(desk: Desk, worker: int, parts: list[range], job: EvaluationJob) ->
                 write_json(file, evaluator.measure(dialogues, advance), indent=None)
 
 
+def call(desk: Desk, worker: int, function: str, settings: dict[str, Any]) -> None:
+    """function: MODULE:NAME. It is given a folder for its result, a way to tell its progress, and its arguments."""
+    with desk.working(worker) as inputs, desk.result() as out:
+        resolve_name(function)(out, lambda done, total: desk.post(done=done / total), **settings, **inputs)
+
+
 def fit(desk: Desk, job: TrainingJob, workers: int, resources: dict[str, int]) -> bool:
     """One attempt at a training under Ray Train. Returns whether it ended well; a worker's error is posted."""
     from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
@@ -162,10 +180,7 @@ def fit(desk: Desk, job: TrainingJob, workers: int, resources: dict[str, int]) -
 def _train(desk: Desk, job: TrainingJob) -> None:
     from ray.train import get_context
 
-    with desk.working(get_context().get_world_rank()) as inputs, TemporaryDirectory() as temporary:
+    with desk.working(get_context().get_world_rank()) as inputs, desk.result() as out:
         from flipdial.training.worker import train_in_worker
 
-        model = desk.scratch / MODEL
-        out = model if isinstance(model, Path) else Path(temporary)
-        if train_in_worker(replace(job, out=out, **inputs), desk.post) and out is not model:
-            copy_folder(out, model)
+        train_in_worker(replace(job, out=out, **inputs), desk.post)

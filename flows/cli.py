@@ -21,6 +21,7 @@ from flows.options import (
     caption_option,
     data_option,
     device_option,
+    dry_run_option,
     json_option,
     out_option,
     seed_option,
@@ -30,7 +31,7 @@ from flows.options import (
     workspace_option,
 )
 from tasks.environment import keep_private
-from tasks.stage import KINDS
+from tasks.stage import GAME_KINDS, KINDS
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -53,7 +54,7 @@ def cli() -> None:
 @click.option("--ablate", is_flag=True, help="Also train each variant without the image, the caption, and both.")
 @click.option("--only", type=click.Choice(KINDS), help="Run this stage alone, on the earlier stages' cached results.")
 @click.option("--force", type=click.Choice(KINDS), multiple=True, help="Run this stage again, and what follows it.")
-@click.option("--dry-run", is_flag=True, help="Say what is cached and what would run, and stop.")
+@dry_run_option
 @workers_option
 @device_option
 @address_option
@@ -155,6 +156,33 @@ def imagine(**options: Any) -> None:
     from flows import talk
 
     talk.imagine(**options)
+
+
+@cli.command(epilog="Example: flipdial play mnist --turns 6 --set mnist.accuracy=0.9")
+@click.argument("game", type=click.Choice(["mnist", "guesswhat", "guesswhich"], case_sensitive=False))
+@click.option("--data", type=PLACE, help="GuessWhat?!'s games, or dialogues and images. GuessWhich can draw scenes.")
+@click.option("--turns", type=click.IntRange(1), help="Questions in a game. By default 8, 5 and 10.")
+@workspace_option
+@store_option
+@out_option
+@set_option
+@json_option
+@click.option(
+    "--force",
+    type=click.Choice([*KINDS, *GAME_KINDS]),
+    multiple=True,
+    help="Run this stage again, and what follows it.",
+)
+@dry_run_option
+@workers_option
+@device_option
+@address_option
+def play(game: str, turns: int | None, as_json: bool, **request: Any) -> None:
+    """Play a guessing game, asking each question for its information gain."""
+    from flows import games
+    from flows.request import Request
+
+    games.play(Request(**request), game, turns, as_json)
 
 
 @cli.command(epilog="Example: flipdial scenes --to shapes --train 5000")

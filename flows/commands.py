@@ -12,18 +12,13 @@ from flipdial.errors import UserError
 from flipdial.models.card import ModelCard
 from flipdial.models.registry import VARIANTS
 from flipdial.settings import ABLATIONS, Recipe
-from flipdial.storage import absolute, explaining_failures, make_folder
 from flipdial.training.job import require_enough_for_each
+from flows.carrying import carry_out
 from flows.graph import Graph
-from flows.plan import make_plan
-from flows.publish import link_latest, publish
+from flows.publish import publish
 from flows.request import Request
 from flows.tables import print_results
-from tasks import environment
 from tasks.fingerprints import FileFacts
-from tasks.store import discard
-from tasks.terminal import Terminal
-from tasks.tracking import Tracker
 
 
 def run(
@@ -31,11 +26,12 @@ def run(
 ) -> None:
     preset = preset or ("quick" if request.data is None else "full" if _device(request) == "GPU" else "small")
     settings = load_settings(preset, config, request.assignments)
-    graph, recipes = _graph(request, settings), choose_models(settings, models, without, ablate)
+    graph = dialogue_graph(request, settings, FileFacts(request.home.file_facts))
+    recipes = choose_models(settings, models, without, ablate)
     for variant, recipe in recipes.values():
         require_enough_for_each(variant, recipe.train.batch_size, request.workers)
     graph.add_training(recipes)
-    _carry_out(request, graph, preset, f"Preset {preset}, on {_where(request)}")
+    _score(request, graph, preset, f"Preset {preset}, on {where(request)}")
 
 
 def evaluate(request: Request, models: Sequence[Path]) -> None:
@@ -45,12 +41,13 @@ def evaluate(request: Request, models: Sequence[Path]) -> None:
     # The first model's dev slice, so that baselines and built candidates are those of the run that trained it.
     dev = ModelCard.load(models[0]).dev
     own = [f"dev.{name}={value}" for name, value in vars(dev).items()]
-    graph = _graph(request, load_settings("small", None, [*own, *request.assignments]))
+    settings = load_settings("small", None, [*own, *request.assignments])
+    graph = dialogue_graph(request, settings, FileFacts(request.home.file_facts))
     graph.add_saved(_named(models))
-    _carry_out(request, graph, "evaluation", f"Evaluating on {_where(request)}")
+    _score(request, graph, "evaluation", f"Evaluating on {where(request)}")
 
 
-def _where(request: Request) -> str:
+def where(request: Request) -> str:
     return f"Ray at {request.address}" if request.address else f"the {_device(request)}"
 
 
@@ -93,59 +90,11 @@ def _named(models: Sequence[Path]) -> dict[str, Path]:
     return {folder.name if folder in unique else f"./{folder.relative_to(common)}": folder for folder in folders}
 
 
-def _graph(request: Request, settings: Settings) -> Graph:
-    workspace = request.home
-    return Graph(
-        DataFolder(request.data) if request.data else None, settings, workspace.store, FileFacts(workspace.file_facts)
-    )
+def dialogue_graph(request: Request, settings: Settings, facts: FileFacts) -> Graph:
+    return Graph(DataFolder(request.data) if request.data else None, settings, request.home.store, facts)
 
 
-def _carry_out(request: Request, graph: Graph, purpose: str, heading: str) -> None:
-    workspace, terminal = request.home, Terminal()
-    with explaining_failures(workspace.store.root):
-        plan = make_plan(graph.in_order(), workspace.store, request.only, request.force)
-    data = absolute(request.data).name if request.data else "scenes"
-    out = absolute(request.out or workspace.path / f"{data}-{purpose}-{list(plan.folders)[-1].intent[:8]}")
-
-    terminal.say(f"{heading}, with {request.data or 'drawn scenes'}.", "bold")
-    for stage in plan.cached:
-        older = stage in plan.by_older_code
-        terminal.status(
-            stage.name, "cached, but made by older code" if older else "cached", "yellow" if older else "dim"
-        )
-    if request.dry_run:
-        for stage in plan.to_run:
-            terminal.status(stage.name, "would run")
-        return
-
-    used = [*plan.folders.values(), *plan.shards(list(plan.folders))]
-    with explaining_failures(out):
-        make_folder(out)
-        if not isinstance(out, Path):  # this makes the folder in S3, and shows now that it can be written to
-            (out / ".flipdial").write_bytes(b"")
-    with explaining_failures(workspace.store.root):
-        workspace.path.mkdir(parents=True, exist_ok=True)
-        workspace.store.create()
-        workspace.claim(out, used, only=False)
-        graph.facts.save()
-        for folder in [*(plan.folders[stage] for stage in plan.forced), *plan.shards(plan.forced)]:
-            discard(folder)
-    tracker = Tracker(
-        workspace, {"data": data, "preset": purpose, "out": str(out)}, lambda text: terminal.say(text, "yellow")
-    )
-    if plan.to_run:
-        from flows.execute import execute
-
-        execute(out.name, plan, request, tracker, terminal)
-    if tracker.has_unsent():
-        environment.prepare(workspace.prefect, local_ray=False)
-        tracker.send_unsent()
-
-    with explaining_failures(out):
-        rows = publish(plan, workspace.store, out)
-        workspace.claim(out, used, only=request.only is None)
-    if isinstance(out, Path):
-        link_latest(workspace.path, out)
-    print_results(rows)
-    if written := [name for name in ("report.html", "results.json", "models") if (out / name).exists()]:
-        terminal.say(f"In {out}: {', '.join(written)}")
+def _score(request: Request, graph: Graph, purpose: str, heading: str) -> None:
+    with carry_out(request, graph.in_order(), graph.facts, purpose, heading) as done:
+        if done:
+            print_results(publish(done.plan, request.home.store, done.out))

@@ -39,8 +39,7 @@ def execute(name: str, plan: Plan, request: Request, tracker: Tracker, terminal:
 
             from tasks.cluster import Cluster
 
-            models = {stage.label for stage in plan.folders if stage.on_ray and stage.kind != "features"}
-            cluster = Cluster(len(models), request.workers, request.device, joined=bool(connection.address))
+            cluster = Cluster(plan.side_by_side(), request.workers, request.device, joined=bool(connection.address))
         tracker.require_server()
 
         from flows.pipeline import Pipeline

@@ -52,6 +52,7 @@ out_option = click.option(
 set_option = click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Change one setting.")
 caption_option = click.option("--caption", default="", help="What the photo shows.")
 seed_option = click.option("--seed", type=click.IntRange(0), default=0, help="For sampling.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="Say what is cached and what would run, and stop.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON.")
 workers_option = click.option(
     "--workers", type=click.IntRange(1), default=1, help="Data-parallel workers for each model."

@@ -23,7 +23,7 @@ from tasks.runner import as_task
 from tasks.stage import Stage
 from tasks.step import Services
 
-MODEL_STAGES = ("train", "evaluate", "report")
+MODEL_STAGES = ("train", "evaluate", "report", "relabel", "fit", "play")
 RECORDING_SECONDS = 10
 
 

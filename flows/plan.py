@@ -1,5 +1,6 @@
 """Where each stage's result lies, and which stages must run, given the store, --only and --force."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from flipdial.errors import UserError
@@ -25,6 +26,13 @@ class Plan:
 
     def of_kind(self, kind: str) -> dict[str, Location]:
         return {stage.label: folder for stage, folder in self.folders.items() if stage.kind == kind}
+
+    def side_by_side(self) -> int:
+        """The most models that could work at once. Cached ones count, so that a rerun has as many threads each."""
+        depths: dict[Stage, int] = {}
+        for stage in self.folders:
+            depths[stage] = stage.needs_slot + max((depths[earlier] for earlier in stage.inputs.values()), default=0)
+        return max(Counter(depths[stage] for stage in self.folders if stage.needs_slot).values(), default=1)
 
     def shards(self, stages: list[Stage]) -> list[Location]:
         return [stage.context["shards"] for stage in stages if "shards" in stage.context]
@@ -52,7 +60,7 @@ def make_plan(stages: list[Stage], store: Store, only: str | None = None, force:
             whole.add(stage)
         # A model that is trained again need not come out the same, so its old scores go.
         stale = stage in whole and any(
-            each.kind == "train" and each in chosen and each not in whole for each in stage.inputs.values()
+            each.kind in ("train", "fit") and each in chosen and each not in whole for each in stage.inputs.values()
         )
         if stale or stage.kind in force or any(earlier in forced for earlier in stage.inputs.values()):
             forced.append(stage)

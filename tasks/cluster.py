@@ -31,7 +31,7 @@ Listener = Callable[[dict[str, Any]], None]
 
 
 class Cluster:
-    """Needs an open connection. `models` counts cached ones too, so that a rerun trains on as many threads."""
+    """Needs an open connection. models: how many could be at work at once."""
 
     def __init__(self, models: int, workers_each: int, device: Device, joined: bool) -> None:
         self.workers, self.joined = workers_each, joined
@@ -69,12 +69,18 @@ class Cluster:
                 work = on_head.remote(*attempt).future() if self.joined else thread.submit(workers.fit, *attempt)
                 news = self._follow(step, desk, [work], attempt[2], listener)
             if work.result():
-                return step.scratch / workers.MODEL
+                return step.scratch / workers.RESULT
             failures = 1 if news.get("resumed", 0) > furthest else failures + 1
             furthest = max(furthest, news.get("resumed", 0))
             if failures > RESTARTS:
                 raise UserError(f"{step.name} failed {failures} times in a row. The last time: {news['failure']}")
             step.say("lost a worker; going back to the last checkpoint", "yellow")
+
+    def call(self, step: Step, function: str, settings: dict[str, Any], inputs: dict[str, Location]) -> Location:
+        """Run one function of the library on one worker. Returns the folder that it filled."""
+        desk = self._desk(step, inputs, self.shares.cpus)
+        self._run(step, desk, workers.call, [(function, settings)], 1)
+        return step.scratch / workers.RESULT
 
     def _spread(
         self,
@@ -85,18 +91,30 @@ class Cluster:
         function: Callable[..., None],
         *arguments: Any,
     ) -> None:
-        """Deal the pieces out among tasks. Ray runs a task again if its worker or its node dies."""
+        """Deal the pieces out among tasks."""
         # One thread each on CPUs: it is the fastest, and rounding then does not depend on the cluster.
         desk = self._desk(step, inputs, self.shares.cpus if self.shares.gpus else 1)
+        count = min(count, len(pieces))
+        self._run(
+            step,
+            desk,
+            function,
+            [(pieces[worker::count], *arguments) for worker in range(count)],
+            sum(map(len, pieces)),
+        )
+
+    def _run(
+        self, step: Step, desk: workers.Desk, function: Callable[..., None], calls: list[tuple[Any, ...]], total: int
+    ) -> None:
+        """One task for each call. Ray runs a task again if its worker or its node dies."""
         task = ray.remote(num_cpus=desk.threads, num_gpus=self.shares.gpus, max_retries=RESTARTS)(function)
-        count, total = min(count, len(pieces)), sum(map(len, pieces))
-        tasks = [task.remote(desk, worker, pieces[worker::count], *arguments) for worker in range(count)]
+        tasks = [task.remote(desk, worker, *arguments) for worker, arguments in enumerate(calls)]
 
         def listen(news: dict[str, Any]) -> None:
             step.progress(min(total, sum(done for key, done in news.items() if key.startswith("done"))), total)
 
         try:
-            self._follow(step, desk, [each.future() for each in tasks], count, listen)
+            self._follow(step, desk, [each.future() for each in tasks], len(tasks), listen)
         except BaseException:
             for each in tasks:
                 ray.cancel(each, force=True)

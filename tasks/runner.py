@@ -9,7 +9,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
 from flipdial.storage import Location, explaining_failures
-from tasks import stages
+from tasks import games, stages
 from tasks.locks import locked
 from tasks.stage import Stage
 from tasks.step import Services, Step
@@ -39,12 +39,13 @@ def _work(
     stage: Stage, inputs: dict[str, Location], folder: Location, confirm: Callable[[], None], services: Services
 ) -> None:
     store, cluster = services.store, services.cluster
-    with cluster.slot if cluster and stage.on_ray and stage.kind != "features" else nullcontext():
+    with cluster.slot if cluster and stage.needs_slot else nullcontext():
         started = time.monotonic()
         if stage.on_ray:  # its workers take a while to report
             services.terminal.status(stage.name, "started", "dim")
         local = {name: store.local(each) for name, each in inputs.items()}
         with store.writing(folder, confirm) as out:
             step = Step(stage.name, stage.label, folder, out, services)
-            getattr(stages, stage.task)(step, **stage.settings, **stage.context, **local)
+            work = getattr(games if hasattr(games, stage.task) else stages, stage.task)
+            work(step, **stage.settings, **stage.context, **local)
     step.say(f"done in {time.monotonic() - started:.0f} s", "green")

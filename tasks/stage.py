@@ -9,11 +9,12 @@ from tasks.fingerprints import code_fingerprint, fingerprint
 
 Kind = Literal["scenes", "tokenize", "vocab", "word2vec", "candidates", "features", "train", "evaluate", "report"]
 KINDS: tuple[str, ...] = get_args(Kind)
+GAME_KINDS = ("games", "relabel", "fit", "play")
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """kind: its name for --only and --force. task: the function in `tasks.stages` that does the work.
+    """kind: its name for --only and --force. task: the function in `tasks.stages` or `tasks.games`.
     settings: arguments of the task that are part of the key. context: arguments that are not, such as paths.
     content: fingerprints of what it reads from outside the store.
     modules: the library code that it runs. inputs: the stages whose folders the task is given, by argument.
@@ -32,6 +33,11 @@ class Stage:
     @property
     def name(self) -> str:
         return f"{self.kind} {self.label}".strip()
+
+    @property
+    def needs_slot(self) -> bool:
+        """Extraction has the whole cluster to itself. The other stages on Ray share it."""
+        return self.on_ray and self.kind != "features"
 
     @cached_property
     def intent(self) -> str:

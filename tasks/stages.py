@@ -9,7 +9,7 @@ from flipdial import settings as options
 from flipdial.data.dialogues import Dialogues
 from flipdial.data.folder import DataFolder, image_ids_in
 from flipdial.evaluation.job import EvaluationJob
-from flipdial.evaluation.results import EVALUATION, as_markdown, collect_rows
+from flipdial.evaluation.results import EVALUATION, collect_rows, markdown_table, summary_tables
 from flipdial.files import read_json, read_own_json, write_json
 from flipdial.storage import Location, copy_folder
 from flipdial.training.job import TrainingJob
@@ -148,8 +148,6 @@ def report(
     step: Step, title: str, split: str, data: Location, tokens: Path, candidates: Path, vectors: Path, **by_model: Path
 ) -> None:
     """by_model: the folders of each "model NAME" and "evaluation NAME"."""
-    from prefect.artifacts import create_markdown_artifact
-
     from flipdial.evaluation.report import ReportSources, write_report
 
     def named(prefix: str) -> dict[str, Path]:
@@ -159,9 +157,7 @@ def report(
     write_json(step.out / "results.json", rows)
     sources = ReportSources(title, split, data, tokens, candidates, vectors, named("model "), named("evaluation "))
     write_report(sources, step.out / "report.html")
-    with step.services.tracker.run("report") as run:
-        run.log_files(result_files(step.out))
-    create_markdown_artifact(as_markdown(rows), key="flipdial-results", description="Results")
+    step.announce("\n\n".join(map(markdown_table, summary_tables(rows))), "flipdial-results")
 
 
 def _track_scores(step: Step, training_run: str | None) -> None:

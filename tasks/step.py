@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flipdial.storage import Location, copy_folder
-from tasks.store import SCRATCH, Store
+from tasks.store import SCRATCH, Store, result_files
 from tasks.terminal import Terminal
 from tasks.tracking import Tracker
 
@@ -53,6 +53,14 @@ class Step:
                     copy_folder(folder, original := self.scratch / name)
                 shared[name] = original or folder
         return shared
+
+    def announce(self, table: str, key: str) -> None:
+        """Put a report's files in MLflow, and its table of results, in Markdown, in Prefect."""
+        from prefect.artifacts import create_markdown_artifact
+
+        with self.services.tracker.run(self.name) as run:
+            run.log_files(result_files(self.out))
+        create_markdown_artifact(table, key=key, description="Results")
 
     def say(self, status: str, style: str = "") -> None:
         self.services.terminal.status(self.name, status, style)

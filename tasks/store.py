@@ -9,7 +9,7 @@ from pathlib import Path
 from flipdial.files import read_own_json, write_json
 from flipdial.storage import Location, copy_file, make_folder, remove, sizes
 from tasks.locks import locked
-from tasks.stage import KINDS, Stage
+from tasks.stage import GAME_KINDS, KINDS, Stage
 
 KEY = re.compile("[0-9a-f]{16}(-[0-9a-f]{16})?")
 MARKER = ".finished.json"
@@ -37,7 +37,9 @@ class Store:
     def everything(self) -> list[Location]:
         """Only folders with the store's own kind of name, in case a workspace is also used for other things."""
         roots = dict.fromkeys([self.root, self.copies])
-        found = (folder for root in roots for kind in (*KINDS, "shards") for folder in root.glob(f"{kind}/*"))
+        found = (
+            folder for root in roots for kind in (*KINDS, *GAME_KINDS, "shards") for folder in root.glob(f"{kind}/*")
+        )
         return sorted((folder for folder in found if KEY.fullmatch(folder.name)), key=str)
 
     def create(self) -> None:

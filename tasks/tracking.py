@@ -65,7 +65,10 @@ class TrackedRun:
             self.try_to_send()
 
     def log_scores(self, row: Row) -> None:
-        self.record.scores |= {f"{row['split']}/{row['protocol']}/{name}": x for name, x in row["metrics"].items()}
+        self.log_values({f"{row['split']}/{row['protocol']}/{name}": value for name, value in row["metrics"].items()})
+
+    def log_values(self, values: dict[str, float]) -> None:
+        self.record.scores |= values
 
     def log_files(self, files: list[Path], under: str | None = None) -> None:
         self.record.files += [(str(file), under) for file in files]

@@ -74,7 +74,7 @@ def test_the_tree_gives_each_option_the_likelihood_of_a_plain_pass(trainer):
 
 @pytest.mark.parametrize("gradients", [False, True])
 def test_the_context_gives_the_states_of_the_networks_own_attention(trainer, gradients):
-    network, lengths = trainer.model.network, torch.tensor([5, 2, 7])
+    network, lengths = trainer.model.reader.network, torch.tensor([5, 2, 7])
     embedded, real = torch.randn(3, 7, network.config.hidden_size) * 0.1, torch.arange(7) < lengths[:, None]
     with torch.set_grad_enabled(gradients):
         states = Context(network, torch.zeros_like(lengths)).read(embedded, real)
@@ -88,20 +88,35 @@ def test_the_context_gives_the_states_of_the_networks_own_attention(trainer, gra
 def test_each_word_written_with_the_cache_is_the_likeliest_by_the_tree(trainer, slot):
     model, batch = trainer.model, trainer.dev_set.batch([0, 1, 2]).before(1, slot)
     written = model.write(batch, slot, Sampling(greedy=True)).words[:, 0, slot]
-    every_word = model.speakable.nonzero()[:, 0]
+    every_word = model.reader.speakable.nonzero()[:, 0]
     for row, words in enumerate(written):
         for position in range(min(3, 1 + int((words != 0).sum()))):
             choices = every_word[position == 0 :]
             # Options that fill their room have no end to score, so these differ in their last word alone.
             options = torch.column_stack([words[:position].expand(len(choices), -1), choices])
-            scores = model.likelihood(model.read(batch[row : row + 1], 3 + slot), options[None])[0]
+            scores = model.reader.likelihood(model.read_up_to(batch[row : row + 1], 3 + slot), options[None])[0]
             assert scores[choices == words[position]].item() == pytest.approx(scores.max().item(), abs=1e-3)
+
+
+def test_one_pass_under_many_views_equals_a_pass_for_each_image(trained):
+    trainer = trained("transformer", "transformer.image_tokens=0", "train.epochs=5")
+    model, batch, images = trainer.model, trainer.dev_set.batch([0, 1]), trainer.train_set.features[:3]
+    options, places = encoded(model, OPTIONS).expand(2, -1, -1), torch.tensor([[0, 1], [1, 1]])
+    with torch.no_grad():
+        views = model.reader.sight(images)[1][:, 0].expand(2, -1, -1)
+        fast = model.reader.likelihood_by_view(model.read_up_to(batch, 4), options, views)
+        plain = [
+            model.score(replace(batch, image=image.expand(2, -1)), places, options, "likelihood", Sampling())
+            for image in images
+        ]
+    torch.testing.assert_close(fast, torch.stack(plain, dim=1), atol=1e-3, rtol=1e-4)
+    assert fast.std(dim=1).max() > 0.1
 
 
 def test_the_next_words_probabilities_sum_to_one(trainer):
     model = trainer.model
-    reading, words = model.read(trainer.dev_set.batch([0]), 2), torch.arange(len(model.rows))
-    total = model.likelihood(reading, words[None, :, None]).exp().sum().item()
+    reading, words = model.read_up_to(trainer.dev_set.batch([0]), 2), torch.arange(len(model.reader.rows))
+    total = model.reader.likelihood(reading, words[None, :, None]).exp().sum().item()
     assert total == pytest.approx(1, abs=0.3 if model.settings.base else 1e-4)  # a base has rows that no id names
 
 
@@ -141,7 +156,7 @@ def test_training_in_bfloat16_gives_nearly_the_same_loss_and_gradient(trainer, m
         monkeypatch.setattr(model, "_lower_precision", partial(torch.autocast, "cpu", torch.bfloat16, lowered))
         with torch.enable_grad():
             loss = model(batch, 1).objective
-            results.append((loss.item(), torch.autograd.grad(loss, model.markers)[0].flatten()))
+            results.append((loss.item(), torch.autograd.grad(loss, model.reader.markers)[0].flatten()))
     assert results[1][0] == pytest.approx(results[0][0], rel=0.03)
     assert torch.cosine_similarity(results[0][1], results[1][1], dim=0) > 0.95
 

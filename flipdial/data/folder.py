@@ -35,6 +35,16 @@ class DataFolder:
             return found
         raise UserError(f"{self.path}: there is no visdial_1.0_{split}.json (or visdial_0.9_{split}.json) here.")
 
+    def games(self) -> dict[str, Location]:
+        """GuessWhat?!'s file for each split, packed or not. `valid` may be missing."""
+        files: dict[str, Location] = {}
+        for split in ("train", "valid", "test"):
+            if file := self._only(f"guesswhat.{split}.jsonl.gz") or self._only(f"guesswhat.{split}.jsonl"):
+                files[split] = file
+            elif split != "valid":
+                raise UserError(f"{self.path}: there is no guesswhat.{split}.jsonl.gz (or .jsonl) here.")
+        return files
+
     def dense_annotations(self, split: str) -> Location | None:
         return self._only(f"visdial_*_{split}_dense_annotations.json")
 

@@ -1,7 +1,7 @@
 """Words to ids and back."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -27,9 +27,14 @@ class Vocabulary:
 
     @classmethod
     def build(cls, train: Dialogues, min_count: int) -> "Vocabulary":
+        parts = (train.captions, train.questions, train.answers)
+        return cls.of_texts((" ".join(train.words_of(indices)) for indices in parts), min_count)
+
+    @classmethod
+    def of_texts(cls, tokenised: Iterable[str], min_count: int) -> "Vocabulary":
         counts: Counter[str] = Counter()
-        for indices in (train.captions, train.questions, train.answers):
-            counts.update(" ".join(train.words_of(indices)).split())
+        for text in tokenised:
+            counts.update(text.split())
         frequent = [word for word, count in counts.items() if count >= min_count]
         return cls(sorted(frequent, key=lambda word: (-counts[word], word)))
 

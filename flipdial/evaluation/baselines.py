@@ -40,7 +40,7 @@ class AnswerCounts:
         self.overall = Counter(train.words_of(train.answers))
         self.by_type: dict[str, Counter[str]] = {}
         for question, answer in train.pairs():
-            self.by_type.setdefault(_question_type(words[question]), Counter())[words[answer]] += 1
+            self.by_type.setdefault(question_type(words[question]), Counter())[words[answer]] += 1
 
     def frequency_scores(self, candidates: Candidates) -> np.ndarray:
         return np.array([self.overall[words] for words in candidates.sentences.words], dtype=float)[candidates.options]
@@ -50,7 +50,7 @@ class AnswerCounts:
         scores = self.frequency_scores(candidates) / (self.overall.total() + 1)
         questions = split.words_of(split.questions[candidates.dialogue, candidates.round])
         for row, question, options in zip(scores, questions, candidates.options.tolist(), strict=True):
-            counts = self.by_type.get(_question_type(question), Counter())
+            counts = self.by_type.get(question_type(question), Counter())
             row += [counts.get(candidates.sentences.words[option], 0) for option in options]
         return scores
 
@@ -65,5 +65,5 @@ class AnswerCounts:
         )
 
 
-def _question_type(question: str) -> str:
+def question_type(question: str) -> str:
     return " ".join(question.split()[:2])

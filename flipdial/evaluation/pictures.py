@@ -19,29 +19,37 @@ STYLE = {"svg.fonttype": "none", "svg.hashsalt": "flipdial", "font.size": 9, "te
 Line = tuple[Sequence[float], Sequence[float]]
 
 
-def line_chart(lines: dict[str, Line], across: str, up: str) -> str:
+def line_chart(
+    lines: dict[str, Line], across: str, up: str, intervals: dict[str, Sequence[Sequence[float]]] | None = None
+) -> str:
+    """intervals: each point's lower and upper bound, for the lines that have them."""
     with rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(3.8, 2.6), layout="constrained")
         axes = figure.subplots()
         drawn = [
-            axes.plot(*line, ".--" if name.startswith("baseline") else ".-", color=COLOURS[index % len(COLOURS)])[0]
+            axes.plot(
+                *line, ".--" if name.startswith(("baseline", "random")) else ".-", color=COLOURS[index % len(COLOURS)]
+            )[0]
             for index, (name, line) in enumerate(lines.items())
         ]
+        for (name, (steps, _)), line in zip(lines.items(), drawn, strict=True):
+            if intervals and name in intervals:
+                axes.fill_between(steps, *zip(*intervals[name], strict=True), color=line.get_color(), alpha=0.15, lw=0)
         axes.set(xlabel=across, ylabel=up)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
         figure.legend(drawn, lines, loc="outside upper center", ncols=2, frameon=False)
         figure.savefig(svg := io.BytesIO(), format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return _data_uri("image/svg+xml", svg)
+    return data_uri("image/svg+xml", svg.getvalue())
 
 
-def thumbnail(path: Location) -> str:
+def thumbnail(path: Location, size: tuple[int, int] = THUMBNAIL) -> str:
     image = open_image(path)
-    image.thumbnail(THUMBNAIL)
+    image.thumbnail(size)
     image.save(jpeg := io.BytesIO(), "JPEG", quality=85)
-    return _data_uri("image/jpeg", jpeg)
+    return data_uri("image/jpeg", jpeg.getvalue())
 
 
-def _data_uri(kind: str, content: io.BytesIO) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+def data_uri(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from flipdial.data.dialogues import Candidates, Dialogues
 from flipdial.data.folder import DataFolder
 from flipdial.data.vectors import WordVectors
 from flipdial.evaluation.metrics import mean_and_interval
+from flipdial.evaluation.page import write_page
 from flipdial.evaluation.pictures import line_chart, thumbnail
 from flipdial.evaluation.protocols import PROTOCOLS
 from flipdial.evaluation.published import published_rows
@@ -45,10 +45,9 @@ def write_report(sources: ReportSources, file: Path) -> None:
     reciprocal_ranks = {name: np.load(folder / RECIPROCAL_RANKS) for name, folder in sources.evaluations.items()}
     cards = {name: ModelCard.load(folder) for name, folder in sources.models.items()}
 
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    page = pages.get_template("report.html.j2").render(
+    write_page(
+        file,
+        "evaluation/report.html.j2",
         title=sources.title,
         split=sources.split,
         dialogues=len(split),
@@ -67,7 +66,6 @@ def write_report(sources: ReportSources, file: Path) -> None:
         metrics=METRICS,
         formatted=formatted,
     )
-    file.write_text(page, encoding="utf-8")
 
 
 def _paired_differences(reciprocal_ranks: dict[str, np.ndarray], candidates: Candidates) -> list[dict[str, Any]]:

@@ -56,8 +56,5 @@ def summary_tables(rows: list[Row]) -> list[list[list[str]]]:
     return tables
 
 
-def as_markdown(rows: list[Row]) -> str:
-    def lines(table: list[list[str]]) -> str:
-        return "\n".join(f"| {' | '.join(cells)} |" for cells in [table[0], ["---"] * len(table[0]), *table[1:]])
-
-    return "\n\n".join(map(lines, summary_tables(rows)))
+def markdown_table(table: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [table[0], ["---"] * len(table[0]), *table[1:]])

@@ -18,7 +18,7 @@ class Sight(nn.Module):
     def __init__(self, settings: TransformerSettings, features: int, width: int) -> None:
         super().__init__()
         self.whiten, self.dropout = Whiten(features, settings.image_components), nn.Dropout(settings.image_dropout)
-        self.tokens = nn.Linear(self.whiten.size, settings.image_tokens * width)
+        self.tokens = nn.Linear(self.whiten.size, settings.image_tokens * width) if settings.image_tokens else None
         self.view = nn.Linear(self.whiten.size, MATCHES)
         self.query = nn.Sequential(nn.Linear(3 * width, QUERY), nn.GELU(), nn.Linear(QUERY, MATCHES))
         self.match = nn.Linear(MATCHES, width, bias=False)
@@ -26,17 +26,25 @@ class Sight(nn.Module):
         # The image starts out changing nothing. Its tokens cannot be zero too: in a deep base, the gradient of
         # each layer's norm would multiply up until it overflowed.
         nn.init.zeros_(self.match.weight)
-        nn.init.zeros_(self.tokens.weight)
-        nn.init.normal_(self.tokens.bias)
+        if self.tokens:
+            nn.init.zeros_(self.tokens.weight)
+            nn.init.normal_(self.tokens.bias)
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The tokens, (dialogues, tokens, width), and the view. NaN features mean that the image is not to be seen."""
+    def forward(self, features: Tensor) -> tuple[Tensor | None, Tensor]:
+        """The tokens, (dialogues, tokens, width), and the view, (dialogues, 1, size).
+
+        NaN features mean that the image is not to be seen.
+        """
         unseen = features.isnan().any(dim=1, keepdim=True)
         if self.training:
             unseen = unseen | (torch.rand(unseen.shape, device=unseen.device) < self.blind)
         seen = self.dropout(self.whiten(features).masked_fill(unseen, 0))
-        return self.tokens(seen).unflatten(1, (-1, self.width)), self.view(seen)
+        return self.tokens(seen).unflatten(1, (-1, self.width)) if self.tokens else None, self.view(seen)[:, None]
 
-    def fuse(self, states: Tensor, words: Tensor, leads: Tensor, view: Tensor) -> Tensor:
-        """(dialogues, tokens, width) each: the network's output, its input, and its input at the sentence's start."""
-        return states + self.match(self.query(torch.cat([states, words, leads], dim=2)) * view[:, None])
+    def fuse(self, states: Tensor, words: Tensor, leads: Tensor, views: Tensor) -> Tensor:
+        """The network's output, its input, and its input at the sentence's start, each (dialogues, tokens, width).
+
+        views: (dialogues, views, size). Returns (dialogues, views, tokens, width).
+        """
+        query = self.query(torch.cat([states, words, leads], dim=2))
+        return states[:, None] + self.match(query[:, None] * views[:, :, None])

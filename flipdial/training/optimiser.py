@@ -25,19 +25,27 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
+        alike: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = {}
         for matrix in group["params"]:
             momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
             direction = matrix.grad.lerp(momentum.lerp_(matrix.grad, 1 - self.MOMENTUM), self.MOMENTUM)
-            tallness = max(1, matrix.shape[0] / matrix.shape[1])
-            update = self._orthogonal(direction.T).T if tallness > 1 else self._orthogonal(direction)
-            matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"] * tallness**0.5)
+            wide = direction.T if matrix.shape[0] > matrix.shape[1] else direction
+            alike.setdefault(tuple(wide.shape), []).append((matrix, wide))
+        for pairs in alike.values():
+            for (matrix, _), update in zip(
+                pairs, self._orthogonal(torch.stack([wide for _, wide in pairs])), strict=True
+            ):
+                tallness = max(1, matrix.shape[0] / matrix.shape[1])
+                matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                matrix.sub_(update.T if tallness > 1 else update, alpha=group["lr"] * tallness**0.5)
 
     def _orthogonal(self, wide: Tensor) -> Tensor:
+        """wide: (matrices, rows, columns), of one shape so that they take one batched product."""
         a, b, c = self.COEFFICIENTS
-        wide = wide / wide.norm().clamp(min=1e-7)
+        wide = wide / wide.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
         for _ in range(self.ITERATIONS):
-            gram = wide @ wide.T
-            wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
+            gram = wide @ wide.mT
+            wide = torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
         return wide
 
 

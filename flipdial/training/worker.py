@@ -16,8 +16,7 @@ from flipdial.training.loop import Trainer
 MEETING_TIME = timedelta(minutes=5)
 
 
-def train_in_worker(job: TrainingJob, post: Callable[..., None]) -> bool:
-    """Returns whether this is the worker that saved the model."""
+def train_in_worker(job: TrainingJob, post: Callable[..., None]) -> None:
     # Ray shows a worker only the GPU that it reserved.
     device = torch.device("cuda", 0) if ray.get_gpu_ids() and torch.cuda.is_available() else torch.device("cpu")
     _join_peers(device)
@@ -27,7 +26,6 @@ def train_in_worker(job: TrainingJob, post: Callable[..., None]) -> bool:
     trainer.run(lambda step, steps, curves: post(step=step, steps=steps, curves=curves) if leads else None)
     if dist.is_initialized():
         dist.destroy_process_group()
-    return leads
 
 
 def _join_peers(device: torch.device) -> None:
