@@ -5,7 +5,7 @@ S3 goes through fsspec, which is imported only once an s3:// URI is given.
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -50,6 +50,11 @@ def absolute(location: Location) -> Location:
 def make_folder(folder: Location) -> None:
     if isinstance(folder, Path):  # S3 has no folders, and s3fs would make a bucket
         folder.mkdir(parents=True, exist_ok=True)
+
+
+def matching(folder: Location, pattern: str) -> list[Location]:
+    found: Iterable[Location] = folder.glob(pattern)
+    return sorted(found, key=str)
 
 
 def sizes(folder: Location) -> dict[str, int]:

@@ -229,7 +229,7 @@ def deploy(workspace: Path, store: Location | None, address: str | None, limit: 
 
     from flows.deployments import deploy
 
-    deploy(home.path, store and str(absolute(store)), address, limit)
+    deploy(home.path, str(absolute(store)) if store else None, address, limit)
 
 
 @cli.command(epilog="Example: flipdial clean --dry-run")

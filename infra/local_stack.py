@@ -22,6 +22,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -197,13 +198,13 @@ class Stack:
             shutil.chown(home, user)
         if not data.exists():
             (home / "password").write_text(self.secrets["postgres"])
-            options = {"user": user, "cwd": home, "check": True, "capture_output": True, "text": True}
+            options: dict[str, Any] = {"user": user, "cwd": home, "check": True, "capture_output": True, "text": True}
             login = "--username", USER, "--pwfile", home / "password", "--auth", "scram-sha-256"
             subprocess.run(
                 [tools / "initdb", *login, "--encoding", "UTF8", "--locale", "C", "--no-sync", data], **options
-            )  # type: ignore[call-overload]
+            )
             databases = (PROJECT / "infra" / "databases.sql").read_text()
-            subprocess.run([tools / "postgres", "--single", "-D", data, "postgres"], input=databases, **options)  # type: ignore[call-overload]
+            subprocess.run([tools / "postgres", "--single", "-D", data, "postgres"], input=databases, **options)
         return [tools / "postgres", "-D", data, "-h", HOST, "-p", self.ports["postgres"], "-k", ""], {}
 
     def _s3(self, home: Path) -> tuple[list[object], dict[str, str]]:

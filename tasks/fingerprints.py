@@ -80,7 +80,7 @@ class FileFacts:
             name, stamp = str(absolute(file)), _stamp(file)
             if self._facts.get(name, {}).get("stamp") != stamp:
                 with file.open("rb") as content:
-                    digest = hashlib.file_digest(content, "sha256")  # type: ignore[arg-type]
+                    digest = hashlib.file_digest(content, "sha256")  # type: ignore[call-overload]
                 self._facts[name], self._changed = {"stamp": stamp, "digest": digest.hexdigest()}, True
         return self._facts[name]
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from flipdial.errors import UserError
-from flipdial.storage import Location, explaining_failures, listing
+from flipdial.storage import Location, explaining_failures, listing, matching
 
 CACHE = "CACHEDIR.TAG"
 PRECOMPUTED = "features.parquet"
@@ -116,7 +116,7 @@ class DataFolder:
         return listing(self.path)
 
     def _only(self, pattern: str) -> Location | None:
-        matches = sorted(self.path.glob(pattern), key=str)
+        matches = matching(self.path, pattern)
         if len(matches) > 1:
             raise UserError(f"{self.path} holds both {matches[0].name} and {matches[1].name}. Keep one version here.")
         return matches[0] if matches else None

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from flipdial.errors import UserError
 from flipdial.storage import Location
@@ -15,7 +15,7 @@ def open_image(source: str | Location | Image.Image) -> Image.Image:
     try:
         with (Path(source) if isinstance(source, str) else source).open("rb") as content, Image.open(content) as image:
             return _upright_rgb(image)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UserError(f"{source}: cannot be read as an image: it is in no known format") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"{source}: cannot be read as an image: {getattr(error, 'strerror', None) or error}") from None

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from flipdial.data.features import FILE, features_table, write_table
-from flipdial.storage import Location, make_folder, remove, replacing
+from flipdial.storage import Location, make_folder, matching, remove, replacing
 
 # Enough shards to share out, each a whole number of batches and quick to do again.
 SHARDS, SMALLEST, LARGEST = 32, 64, 1024
@@ -54,7 +54,7 @@ class Shards:
         write_table(pa.table({"image_id": list(stamps), "features": table["features"].take(rows)}), out / FILE)
 
     def _files(self) -> list[Location]:
-        return sorted(self.folder.glob("*.parquet"), key=str)
+        return matching(self.folder, "*.parquet")
 
 
 def _read(shard: Location, columns: list[str] | None = None) -> pa.Table:

@@ -34,7 +34,8 @@ def line_chart(
         ]
         for (name, (steps, _)), line in zip(lines.items(), drawn, strict=True):
             if intervals and name in intervals:
-                axes.fill_between(steps, *zip(*intervals[name], strict=True), color=line.get_color(), alpha=0.15, lw=0)
+                low, high = zip(*intervals[name], strict=True)
+                axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.15, lw=0)
         axes.set(xlabel=across, ylabel=up)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.spines[["top", "right"]].set_visible(False)

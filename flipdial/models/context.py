@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 ATTENTION = "flipdial"
@@ -19,8 +19,10 @@ def attach(network: Any) -> None:
     """Have the network's layers leave their attention to the context that calls them."""
     from transformers import AttentionInterface
 
-    def attend(layer: nn.Module, *parts: Tensor, context: "Context", **options: Any) -> tuple[Tensor, None]:
-        return context.attend(layer.layer_idx, *parts[:3], options.get("scaling")), None
+    def attend(
+        layer: Any, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **options: Any
+    ) -> tuple[Tensor, None]:
+        return options["context"].attend(layer.layer_idx, queries, keys, values, options.get("scaling")), None
 
     AttentionInterface.register(ATTENTION, attend)
     network.set_attn_implementation(ATTENTION)
@@ -71,7 +73,7 @@ class Context:
             # Training needs no cache, and a CPU is faster at one dialogue at a time than at a padded batch.
             sizes = self._real.sum(dim=1).tolist()
             each = zip(*(part.split(sizes, dim=2) for part in (queries, keys, values)), strict=True)
-            return torch.cat([attention(*parts, is_causal=True).transpose(1, 2) for parts in each], dim=1)
+            return torch.cat([attention(q, k, v, is_causal=True).transpose(1, 2) for q, k, v in each], dim=1)
         by_dialogue = (
             self._by_dialogue(queries[0].transpose(0, 1)),
             self._stored(("keys", layer), keys[0].transpose(0, 1)),

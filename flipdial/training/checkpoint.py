@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from flipdial.storage import Location, copy_file, make_folder, remove, replacing
+from flipdial.storage import Location, copy_file, make_folder, matching, remove, replacing
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Checkpoints:
 
     def restore(self) -> TrainingState:
         """Load the newest whole checkpoint into the model and the optimisers. Without one, training is at its start."""
-        for file in sorted(self.folder.glob("step-*.safetensors"), key=str, reverse=True):
+        for file in reversed(matching(self.folder, "step-*.safetensors")):
             with TemporaryDirectory() as scratch:
                 if not isinstance(local := file, Path):
                     copy_file(file, local := Path(scratch, file.name))

@@ -36,5 +36,6 @@ def _join_peers(device: torch.device) -> None:
     # A socket of our own, since torch's would listen on every interface.
     listener = socket.create_server((ray.util.get_node_ip_address(), 0)) if rank == 0 else None
     host, port = broadcast_from_rank_zero(listener and listener.getsockname())
-    store = dist.TCPStore(host, port, workers, rank == 0, MEETING_TIME, master_listen_fd=listener and listener.detach())
+    own = listener.detach() if listener else None
+    store = dist.TCPStore(host, port, workers, rank == 0, MEETING_TIME, master_listen_fd=own)  # type: ignore[attr-defined]
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=workers)
