@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from pathlib import Path
 from typing import Literal
 
@@ -72,4 +73,5 @@ def deploy(workspace: Path, store: str | None, address: str | None, limit: int) 
         run.to_deployment(name, parameters={"only": only}, entrypoint_type=EntrypointType.MODULE_PATH)
         for name, only in {"pipeline": None, **{kind: kind for kind in KINDS}}.items()
     ]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell script starts it with Ctrl-C ignored
     serve(*deployments, limit=limit)  # type: ignore[arg-type]
