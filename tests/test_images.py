@@ -72,10 +72,11 @@ def test_vgg_features_are_the_penultimate_layer_of_the_published_weights():
     np.testing.assert_allclose(features[0], hidden.flatten() / hidden.norm(), atol=1e-5)
 
 
-def test_another_encoder_gives_unit_features_that_tell_images_apart():
+@pytest.mark.parametrize(("encoder", "size"), [("dinov2", 384), ("siglip", 768), ("vgg16-grid", 2048)])
+def test_another_encoder_gives_unit_features_that_tell_images_apart(encoder, size):
     images = [Image.new("RGB", (80, 70), colour) for colour in ("red", "blue", "red")]
-    features = ImageEncoder(FeatureSettings("dinov2", image_size=64), torch.device("cpu"))(images)
-    assert features.shape == (3, 384)
+    features = ImageEncoder(FeatureSettings(encoder, image_size=64), torch.device("cpu"))(images)
+    assert features.shape == (3, size)
     assert features[0] @ features[2] == pytest.approx(1, abs=1e-4)
     assert features[0] @ features[1] < 0.99
 

@@ -151,9 +151,10 @@ def test_a_damaged_or_newer_model_is_refused(trained, tmp_path):
 
 
 def test_training_and_evaluation_import_on_a_host_with_only_torchs_stack():
-    absent = ["ray", "prefect", "mlflow", "gensim", "num2words", "matplotlib", "yaml", "click", "rich"]
+    absent = ["ray", "prefect", "mlflow", "gensim", "num2words", "matplotlib", "yaml", "click", "rich", "upath"]
     modules = (
         "training.loop evaluation.evaluator evaluation.challenge models.answer models.block models.transformer api"
+        " aqm.mnist aqm.guesswhat aqm.guesswhich aqm.relabel"
     )
     code = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
     code += "\n".join(f"import flipdial.{module}" for module in modules.split())

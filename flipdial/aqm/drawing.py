@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
-from flipdial.evaluation.pictures import data_uri
+from flipdial.evaluation.page import data_uri
 
 
 def element(tag: str, text: str = "", **attributes: Any) -> Element:

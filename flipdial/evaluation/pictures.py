@@ -1,6 +1,5 @@
 """The report's charts and photos, as data URIs."""
 
-import base64
 import io
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from flipdial.data.images import open_image
+from flipdial.evaluation.page import data_uri
 from flipdial.storage import Location
 
 THUMBNAIL = (360, 360)
@@ -50,7 +50,3 @@ def thumbnail(path: Location, size: tuple[int, int] = THUMBNAIL) -> str:
     image.thumbnail(size)
     image.save(jpeg := io.BytesIO(), "JPEG", quality=85)
     return data_uri("image/jpeg", jpeg.getvalue())
-
-
-def data_uri(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
