@@ -3,6 +3,7 @@
 Workers read and write through the store alone. Work that is already there is skipped, so any task can be run again.
 """
 
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -63,6 +64,8 @@ class Desk:
     @contextmanager
     def working(self, worker: int) -> Iterator[dict[str, Any]]:
         """Gives local copies of the inputs. An error that trying again would not cure is posted."""
+        if not ray.get_gpu_ids():  # Ray would leave it every GPU of the node, reserved by others or not
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         import torch
 
         keep_off_metadata()

@@ -10,15 +10,19 @@ def game_table(rows: list[Row]) -> list[list[str]]:
     """Success after each turn as a table of text, with its headings first. GuessWhich is told by the percentile."""
     measure, first, places = ("percentile", 0, 1) if "percentile" in rows[0] else ("accuracy", 1, 3)
     turns = [str(turn) for turn in range(first, first + len(rows[0][measure]))]
-    table = [
-        ["Questioner", "Model", "Questions", f"{measure.capitalize()} at turn {turns[0]}", *turns[1:], "Over random"]
-    ]
+    table = [["Questioner", "Model", "Questions", f"Turn {turns[0]}", *turns[1:], "Over random"]]
     for row in rows:
-        gain = (
-            "{:+.{n}f} ({:+.{n}f} to {:+.{n}f})".format(row["gain"], *row["gain_interval"], n=places)
-            if "gain" in row
-            else ""
+        lead = (
+            [f"{value:+.{max(2, places)}f}" for value in (row["gain"], *row["gain_interval"])] if "gain" in row else []
         )
         figures = [f"{value:.{places}f}" for value in row[measure]]
-        table.append([row["questioner"], row["answer_model"], row["questions"], *figures, gain])
+        table.append(
+            [
+                row["questioner"],
+                row["answer_model"],
+                row["questions"],
+                *figures,
+                "{} ({} to {})".format(*lead) if lead else "",
+            ]
+        )
     return table
