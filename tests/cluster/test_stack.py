@@ -67,7 +67,8 @@ def new_folder(stack):
 def first_runs(stack):
     """Two drivers that run the same command at once, on one store."""
     runs = [Watched(*RUN, "--out", f"s3://flipdial/out/{name}", cwd=new_folder(stack)) for name in ("one", "two")]
-    runs[0].watch(until=lambda: runs[0].addresses.update(addresses_of(stack.processes())), every=2)
+    # Meanwhile, note the addresses that the other driver and the stack use too.
+    runs[0].watch(lambda: runs[1].addresses.update(addresses_of(runs[1].alive() + stack.processes())), every=3)
     for run in runs:
         run.watch().assert_private_and_gone(status=0)
     return runs
