@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from samples import ANIMALS, COLOURS
-from samples import flipdial as command
+from watching import flipdial as command
 
 import flipdial
 from flipdial.api import Dialogue
