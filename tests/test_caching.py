@@ -166,7 +166,8 @@ def test_clean_frees_only_what_no_runs_folder_uses_and_nobody_is_writing(project
     assert project.to_run("a.epochs=77") == set()
     with locked(dropped.of_kind("report")[""]):
         workspace.clean(dry_run=False)
-    assert project.to_run("a.epochs=77") == {"train a", "evaluate a"}
+    assert is_finished(dropped.of_kind("report")[""])
+    assert not is_finished(dropped.of_kind("train")["a"]) and not is_finished(dropped.of_kind("evaluate")["a"])
     assert project.to_run() == set()
 
 

@@ -96,5 +96,5 @@ def prefix_tree(options: Tensor) -> PrefixTree:
     numbers = torch.arange(size, device=options.device)
     on_path = paths.gather(2, depths[:, None].expand(-1, size, -1)) == numbers
     sees = on_path & (depths[:, None] <= depths[..., None])
-    real = numbers < is_node.sum(dim=1, keepdim=True)
+    real = numbers < is_node.sum(dim=1, keepdim=True).clamp(min=1)  # the network cannot be given nothing
     return PrefixTree(options.flatten(1).gather(1, cells), depths, real, sees, pad(node, (1, 0), value=-1))
