@@ -38,10 +38,8 @@ def prepared(data, tmp_path_factory):
 def make_job(prepared, tmp_path_factory):
     def make(variant, *assignments, preset="quick"):
         settings = load_settings(preset, None, [*(TINY if preset == "quick" else []), *assignments])
-        recipe, out = settings.recipes[variant], tmp_path_factory.mktemp(variant)
-        job = TrainingJob(
-            variant, recipe, settings.dev, prepared, prepared, prepared, prepared, True, out, out / ".checkpoints"
-        )
+        recipe, (out, checkpoints) = settings.recipes[variant], map(tmp_path_factory.mktemp, (variant, "checkpoints"))
+        job = TrainingJob(variant, recipe, settings.dev, prepared, prepared, prepared, prepared, True, out, checkpoints)
         return job if recipe.model.image else replace(job, features=None)
 
     return make

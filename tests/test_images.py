@@ -74,7 +74,8 @@ def test_vgg_features_are_the_penultimate_layer_of_the_published_weights():
 
 @pytest.mark.parametrize(("encoder", "size"), [("dinov2", 384), ("siglip", 768), ("vgg16-grid", 2048)])
 def test_another_encoder_gives_unit_features_that_tell_images_apart(encoder, size):
-    images = [Image.new("RGB", (80, 70), colour) for colour in ("red", "blue", "red")]
+    plain, pattern = Image.new("RGB", (80, 70), "red"), Image.effect_mandelbrot((80, 70), (-2, -1, 1, 1), 30)
+    images = [plain, pattern, plain]
     features = ImageEncoder(FeatureSettings(encoder, image_size=64), torch.device("cpu"))(images)
     assert features.shape == (3, size)
     assert features[0] @ features[2] == pytest.approx(1, abs=1e-4)
