@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from samples import TINY, setting_flags
-from watching import Watched, flipdial, results, stages
+from watching import Watched, addresses_of, flipdial, results, stages
 
 from flipdial import load
 from flipdial.data.features import load_features
@@ -149,6 +149,7 @@ def test_ctrl_c_leaves_no_process_and_two_workers_resume_in_the_same_mlflow_run(
 def test_two_runs_can_start_at_once_in_a_new_workspace(data, tmp_path):
     (cwd := tmp_path / "cwd").mkdir()
     runs = [Watched("run", "--data", data, "--only", "tokenize", cwd=cwd) for _ in range(2)]
+    runs[0].watch(lambda: runs[1].addresses.update(addresses_of(runs[1].alive())))
     for run in runs:
         run.watch().assert_private_and_gone(status=0)
     done = [stage for run in runs for stage in stages(run.log.read_text(), "done")]
