@@ -1,5 +1,6 @@
 """Talking to a saved model of any variant. No Prefect, Ray or MLflow is involved."""
 
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,26 +9,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
 from flipdial.data.batches import ANSWER, QUESTION, Corpus, split_evenly
 from flipdial.data.dialogues import ABSENT, Candidates, Dialogues, Sentences
 from flipdial.data.encoders import ImageEncoder
-from flipdial.data.text import normalise
+from flipdial.data.images import Photo
 from flipdial.data.vocabulary import PAD
 from flipdial.errors import UserError
 from flipdial.evaluation.generation import DIALOGUES_AT_ONCE
 from flipdial.evaluation.protocols import PROTOCOLS
 from flipdial.evaluation.ranking import likelihood_scores
 from flipdial.evaluation.writing import WRITERS
+from flipdial.limits import check_rounds, checked_text
 from flipdial.models.base import Sampling
 from flipdial.models.card import ModelCard
 from flipdial.models.registry import VARIANTS
 from flipdial.models.saved import best_device, load_model
 from flipdial.settings import EvaluateSettings
 
+ASKING = "two-way-iterative"
+
 # A photo, or its features, or None for no image.
-Picture = str | Path | Image.Image | np.ndarray | None
+Picture = Photo | np.ndarray | None
 
 
 class Round(NamedTuple):
@@ -51,8 +54,12 @@ class Model:
     """
 
     def __init__(self, folder: str | Path, device: str | None = None) -> None:
-        self.card = ModelCard.load(Path(folder))
-        self.network = load_model(Path(folder), torch.device(device) if device else best_device())
+        self.card = ModelCard.load(folder := Path(folder).expanduser())
+        self.network = load_model(folder, torch.device(device) if device else best_device())
+
+    @property
+    def can_ask(self) -> bool:
+        return ASKING in self.network.protocols
 
     def answer(
         self,
@@ -91,15 +98,20 @@ class Model:
     ) -> list[str]:
         return self._write(dialogues, questions, ANSWER, seed)
 
+    def sample_answers(self, dialogue: Dialogue, question: str, count: int, seed: int = 0) -> list[str]:
+        features = self.features([dialogue.image])[0] if dialogue.image is not None else None
+        return self.answer_batch([replace(dialogue, image=features)] * count, [question] * count, seed) if count else []
+
     def ask_batch(self, dialogues: Sequence[Dialogue], seed: int | None = None) -> list[str]:
-        self._require("two-way-iterative", "ask questions")
+        self._require_asking("ask questions")
         return self._write(dialogues, [""] * len(dialogues), QUESTION, seed)
 
     @torch.no_grad()
     def imagine_batch(self, dialogues: Sequence[Dialogue], rounds: int = 10, seed: int = 0) -> list[Dialogue]:
-        self._require("two-way-iterative", "imagine dialogues")
-        if rounds < 1 or any(dialogue.history for dialogue in dialogues):
-            raise UserError("imagining takes no history, and at least 1 round. To continue a dialogue, ask and answer.")
+        self._require_asking("imagine dialogues")
+        check_rounds(rounds)
+        if any(dialogue.history for dialogue in dialogues):
+            raise UserError("imagining takes no history. To continue a dialogue, ask and answer.")
         network, sampling, imagined = self.network, Sampling(seed), []
         protocol = next(name for name in network.protocols if PROTOCOLS[name].family == "two-way")
         corpus = self._corpus(dialogues, [""] * len(dialogues))
@@ -128,11 +140,14 @@ class Model:
             raise UserError(f"this model cannot rank by {protocol!r}. It can by {', '.join(usable)}.")
         if len(candidates) != len(dialogues) or any(isinstance(own, str) or not own for own in candidates):
             raise UserError("each dialogue needs a list of at least one candidate")
-        corpus, texts, most = self._corpus(dialogues, questions), _Texts(), max(map(len, candidates))
-        options = np.array([[texts.add(own[min(index, len(own) - 1)]) for index in range(most)] for own in candidates])
-        rows = np.arange(len(dialogues))
+        corpus, most = self._corpus(dialogues, questions), max(map(len, candidates))
+        numbers: dict[str, int] = {}
+        numbered = [
+            [numbers.setdefault(checked_text(text, "a candidate"), len(numbers)) for text in own] for own in candidates
+        ]
+        options, rows = np.array([own + own[-1:] * (most - len(own)) for own in numbered]), np.arange(len(dialogues))
         offered = Candidates(
-            texts.sentences(), rows, corpus.rounds - 1, options, np.full_like(rows, ABSENT), options * 0
+            Sentences.of(list(numbers)), rows, corpus.rounds - 1, options, np.full_like(rows, ABSENT), options * 0
         )
         scores = likelihood_scores(
             self.network, corpus, offered, protocol or usable[0], Sampling.of(EvaluateSettings())
@@ -173,9 +188,9 @@ class Model:
             )
         return ImageEncoder(self.card.recipe.features, self.network.device)
 
-    def _require(self, protocol: str, action: str) -> None:
-        if protocol not in self.network.protocols:
-            able = _able(lambda model: protocol in model.protocols)
+    def _require_asking(self, action: str) -> None:
+        if not self.can_ask:
+            able = _able(lambda model: ASKING in model.protocols)
             raise UserError(f"the variant {self.card.variant} cannot {action}. These can: {able}.")
 
     @torch.no_grad()
@@ -195,27 +210,22 @@ class Model:
             raise UserError(
                 f"expected one question for each of at least one dialogue, not {len(questions)} for {len(dialogues)}"
             )
-        texts = _Texts()
-        table = np.full((len(dialogues), 1 + max(len(each.history) for each in dialogues), 2), ABSENT)
-        for row, dialogue, question in zip(table, dialogues, questions, strict=True):
-            for round_, sentences in zip(row, [*dialogue.history, (question,)], strict=False):
-                round_[: len(sentences)] = [texts.add(text) for text in sentences]
-        captions = np.array([texts.add(dialogue.caption or "") for dialogue in dialogues])
-        split = Dialogues(
-            texts.sentences(), np.arange(len(dialogues)), captions, table[..., QUESTION], table[..., ANSWER]
-        )
+        captions = [checked_text(dialogue.caption or "", "the caption") for dialogue in dialogues]
+        rounds = [
+            [*map(_checked_round, dialogue.history), (checked_text(question, "the question"), None)]
+            for dialogue, question in zip(dialogues, questions, strict=True)
+        ]
+        check_rounds(max(map(len, rounds)))
+        split = Dialogues.of(range(len(dialogues)), captions, rounds)
         return self.network.corpus(split, self.features([dialogue.image for dialogue in dialogues]))
 
 
-class _Texts:
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-
-    def add(self, text: str) -> int:
-        return self._numbers.setdefault(text, len(self._numbers))
-
-    def sentences(self) -> Sentences:
-        return Sentences(list(self._numbers), [normalise(text) for text in self._numbers])
+def _checked_round(exchange: Any) -> tuple[str, str]:
+    if not isinstance(exchange, tuple | list) or len(exchange) != 2:
+        raise UserError(
+            f"a history holds pairs of a question and its answer, but this one holds {reprlib.repr(exchange)}"
+        )
+    return checked_text(exchange[0], "a question"), checked_text(exchange[1], "an answer")
 
 
 def _able(test: Callable[[Any], bool]) -> str:

@@ -1,6 +1,7 @@
 """A run's settings: a preset, then a YAML file, then `--set`, each overriding the one before."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
 from difflib import get_close_matches
@@ -11,11 +12,12 @@ import yaml
 
 from flipdial import settings as defaults
 from flipdial.errors import UserError
+from flipdial.models.card import ModelCard
 from flipdial.models.registry import VARIANTS
 from flipdial.presets import PRESETS
 from flipdial.settings import Recipe
 
-SECTIONS = ("scenes", "dev", "vocab", "word2vec", "candidates", "evaluate", "mnist", "guesswhat", "guesswhich")
+SECTIONS = ("scenes", "split", "vocab", "word2vec", "candidates", "evaluate", "mnist", "guesswhat", "guesswhich")
 RECIPE_PARTS = ("model", "train", "features")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -23,7 +25,7 @@ BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "n
 @dataclass(frozen=True)
 class Settings:
     scenes: defaults.SceneSettings = field(default_factory=defaults.SceneSettings)
-    dev: defaults.DevSettings = field(default_factory=defaults.DevSettings)
+    split: defaults.SplitSettings = field(default_factory=defaults.SplitSettings)
     vocab: defaults.VocabSettings = field(default_factory=defaults.VocabSettings)
     word2vec: defaults.Word2VecSettings = field(default_factory=defaults.Word2VecSettings)
     candidates: defaults.CandidateSettings = field(default_factory=defaults.CandidateSettings)
@@ -36,11 +38,17 @@ class Settings:
     )
 
 
-def load_settings(preset: str, file: Path | None = None, assignments: Sequence[str] = ()) -> Settings:
+def load_settings(
+    preset: str, file: Path | None = None, assignments: Sequence[str] = (), saved: Iterable[ModelCard] = ()
+) -> Settings:
+    """saved: models to fine-tune. Their own sizes and image encoders take the place of the preset's."""
     settings = override(Settings(), _flatten(PRESETS[preset]), f"preset {preset}")
+    for card in saved:
+        recipe = replace(card.recipe, train=settings.recipes[card.variant].train)
+        settings = _replaced(settings, ("recipes", card.variant), recipe)
     if file:
-        settings = override(settings, _flatten(_read_yaml(file)), str(file))
-    return override(settings, map(_assignment, assignments), "--set")
+        settings = override(settings, _exact_epochs(_flatten(_read_yaml(file))), str(file))
+    return override(settings, _exact_epochs(map(_assignment, assignments)), "--set")
 
 
 def override(settings: Settings, changes: Iterable[tuple[str, Any]], source: str) -> Settings:
@@ -59,6 +67,13 @@ def override(settings: Settings, changes: Iterable[tuple[str, Any]], source: str
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     return get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def _exact_epochs(changes: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Whoever gives a number of epochs means that many, and not more on small data."""
+    changes = list(changes)
+    owners = [owner for owner in ("train", *VARIANTS) if f"{owner}.epochs" in dict(changes)]
+    return [*((f"{owner}.min_steps", 0) for owner in owners), *changes]
 
 
 def _nearest_key(key: str, known: Iterable[str]) -> str:
@@ -95,7 +110,7 @@ def _parse(value: Any, setting: Field[Any]) -> Any:
         raise ValueError("a single value")
     text = str(value).strip()
     if setting.type is str:
-        path = Path(text).expanduser()
+        path = Path(os.path.expanduser(text))
         # Ray's workers run in another directory.
         return str(path.resolve()) if text and setting.metadata.get("path") and path.exists() else text
     if setting.type is bool:

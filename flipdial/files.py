@@ -8,11 +8,13 @@ from flipdial.errors import UserError
 from flipdial.storage import Location, explaining_failures, replacing
 
 
-def read_json(path: Location, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+def read_json(path: Location, parse: Callable[[bytes], Any] = json.loads) -> Any:
     try:
         with explaining_failures(path):
-            return json.loads(path.read_bytes(), object_hook=object_hook)
-    except ValueError as error:
+            return parse(path.read_bytes())
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: it is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not valid JSON: {error}") from None
 
 

@@ -13,6 +13,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "transformer": {
             "encoder": "vgg16-grid",
             "width": 64,
+            "heads": 4,
+            "image_dropout": 0.1,
             "layers": 2,
             "epochs": 6,
             "learning_rate": 0.003,
@@ -21,10 +23,14 @@ PRESETS: dict[str, dict[str, Any]] = {
             "caption_weight": 0.3,
         },
     },
-    "small": {"a": {"epochs": 4}, "transformer": {"epochs": 3, "batch_size": 16, "learning_rate": 0.008}},
+    "small": {
+        "train": {"min_steps": 600},
+        "a": {"epochs": 4},
+        "transformer": {"epochs": 3, "batch_size": 16, "learning_rate": 0.008},
+    },
     "full": {
         "model": {"embedding": 256, "channels": 768, "latent": 64, "dropout": 0.1, "image_components": 768},
-        "train": {"epochs": 20, "batch_size": 128, "learning_rate": 0.001},
+        "train": {"epochs": 20, "min_steps": 600, "batch_size": 128, "learning_rate": 0.001},
         "bar8": {"masked_width": 128},
         "bar10": {"masked_width": 128},
         "transformer": {
@@ -36,6 +42,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         },
     },
     "paper": {
+        "vocab": {"min_count": 5, "numbers": "words"},
         "model": {
             "layout": "maps",
             "length": 64,

@@ -4,7 +4,7 @@ Plain data with no heavy import, so that a cached run can be recognised without 
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 # What --ablate adds to a model's name, and the settings that go with it.
 ABLATIONS = {
@@ -35,15 +35,20 @@ class SceneSettings:
 
 
 @dataclass(frozen=True)
-class DevSettings:
-    share: float = share(0.04)
+class SplitSettings:
+    """How dev, and val if it has no file, are cut from the train file."""
+
+    dev: float = share(0.04)
+    val: float = share(0.1)
     most: int = at_least(1, 1000)
     seed: int = at_least(0, 0)
+    version: Literal["files", "0.9"] = "files"
 
 
 @dataclass(frozen=True)
 class VocabSettings:
-    min_count: int = at_least(1, 5)
+    min_count: int = at_least(0, 0)
+    numbers: Literal["auto", "words", "digits"] = "auto"
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,14 @@ class CandidateSettings:
 @dataclass(frozen=True)
 class FeatureSettings:
     encoder: Literal["vgg16", "vgg16-grid", "siglip", "dinov2"] = "vgg16"
-    image_size: int = at_least(32, 224)
+    image_size: int = field(default=224, metadata={"low": 32, "high": 1024})
 
 
 @dataclass(frozen=True)
 class TrainSettings:
     seed: int = at_least(0, 0)
     epochs: int = at_least(1, 3)
+    min_steps: int = at_least(0, 0)
     max_steps: int = at_least(0, 0)
     batch_size: int = at_least(1, 32)
     learning_rate: float = at_least(0, 0.002)
@@ -77,6 +83,8 @@ class TrainSettings:
     weight_decay: float = at_least(0, 0.05)
     clip: float = at_least(0, 1.0)
     caption_dropout: float = share(0.1)
+    init: str = on_disk()
+    compile: bool = False
     checkpoint_seconds: float = at_least(0, 120.0)
 
 
@@ -84,9 +92,12 @@ class TrainSettings:
 class ModelSettings:
     """What every model has."""
 
+    # Where `length` comes from the data, it is at least this. Above 0 only for models with no weights by position.
+    min_length: ClassVar[int] = 0
+
     image: bool = True
     caption: bool = True
-    length: int = at_least(0, 0)
+    length: int = field(default=0, metadata={"low": 0, "high": 2048})
     image_components: int = at_least(1, 128)
     image_dropout: float = share(0.1)
     temperature: float = at_least(0, 0.7)
@@ -125,14 +136,17 @@ class BlockSettings(CvaeSettings):
 
 @dataclass(frozen=True)
 class TransformerSettings(ModelSettings):
+    min_length: ClassVar[int] = 40
+
     base: str = on_disk()
-    length: int = at_least(0, 40)
     width: int = at_least(2, 128)
     layers: int = at_least(1, 3)
     heads: int = at_least(1, 4)
     frequent_words: int = at_least(2, 512)
     copy: bool = True
     image_tokens: int = at_least(0, 2)
+    image_matches: int = at_least(2, 256)
+    image_dropout: float = share(0.0)
     blind: float = share(0.1)
     question_weight: float = at_least(0, 0.3)
     caption_weight: float = at_least(0, 0.1)
@@ -149,7 +163,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class EvaluateSettings:
-    split: Literal["val", "dev"] = "val"
+    split: Literal["val", "dev", "test"] = "val"
     seed: int = at_least(0, 0)
     prior_samples: int = at_least(1, 64)
     posterior_samples: int = at_least(1, 4)

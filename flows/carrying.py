@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from flipdial.evaluation.results import SUMMARY
+from flipdial.files import read_json
 from flipdial.storage import Location, absolute, explaining_failures, make_folder
 from flows.plan import Plan, make_plan
 from flows.publish import link_latest
@@ -44,6 +46,8 @@ def carry_out(
         terminal.status(
             stage.name, "cached, but made by older code" if older else "cached", "yellow" if older else "dim"
         )
+        if stage.kind == "summary":
+            terminal.list(read_json(plan.folders[stage] / SUMMARY))
     if request.dry_run:
         for stage in plan.to_run:
             terminal.status(stage.name, "would run")

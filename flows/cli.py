@@ -2,7 +2,9 @@
 
 import json
 import os
+import signal
 import sys
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +36,13 @@ from tasks.environment import keep_private
 from tasks.stage import GAME_KINDS, KINDS
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="""\b
+Example: flipdial run
+Completion in bash: eval "$(_FLIPDIAL_COMPLETE=bash_source flipdial)"
+""",
+)
 @click.version_option(package_name="flipdial")
 def cli() -> None:
     """Train and evaluate models that answer questions about an image, and ask their own."""
@@ -99,10 +107,9 @@ def evaluate(models: tuple[Path, ...], **request: Any) -> None:
 @click.option("--split", type=click.Choice(["val", "test"]), required=True)
 @click.option("--output", type=click.Path(path_type=Path, dir_okay=False), required=True, help="The file to write.")
 @click.option("--protocol", metavar="NAME", help="How to rank. By default, lw for A and likelihood for the others.")
-def rank(model: Path, data: Location, split: str, output: Path, protocol: str | None) -> None:
+@workspace_option
+def rank(model: Path, data: Location, split: str, output: Path, protocol: str | None, workspace: Path) -> None:
     """Write a model's ranks as a submission to the VisDial challenge."""
-    from contextlib import closing
-
     from flipdial.data.folder import DataFolder
     from flipdial.evaluation.challenge import rank_split
     from flipdial.files import write_json
@@ -137,7 +144,8 @@ def score(ranks: Path, data: Location, as_json: bool) -> None:
 @click.option("--samples", type=click.IntRange(0), default=0, help="Also sample this many answers to each question.")
 @seed_option
 @json_option
-def ask(**options: Any) -> None:
+@workspace_option
+def ask(workspace: Path, **options: Any) -> None:
     """Ask a saved model questions about a photo. It remembers the earlier ones."""
     from flows import talk
 
@@ -151,11 +159,41 @@ def ask(**options: Any) -> None:
 @click.option("--samples", type=click.IntRange(1), default=1, help="How many dialogues.")
 @seed_option
 @json_option
-def imagine(**options: Any) -> None:
+@workspace_option
+def imagine(workspace: Path, **options: Any) -> None:
     """Have a saved model write whole dialogues about a photo."""
     from flows import talk
 
     talk.imagine(**options)
+
+
+@cli.command(epilog="Example: flipdial serve runs/latest/models/transformer --pool photos")
+@click.argument("model", type=MODEL)
+@click.option("--port", type=click.IntRange(0, 65535), help="By default 7860, or any free one if that is taken.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs a password in FLIPDIAL_PASSWORD.")
+@click.option("--pool", type=FOLDER, help="A folder of pictures for the guessing game. By default, drawn scenes.")
+@workspace_option
+def serve(model: Path, port: int | None, host: str, pool: Path | None, workspace: Path) -> None:
+    """Try a saved model on a page, or call it over HTTP."""
+    from flipdial.serving.server import serve
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the uploads are deleted then too
+    with suppress(KeyboardInterrupt):
+        serve(model, pool, host, port, lambda url: click.echo(f"Serving on {url} until Ctrl-C"))
+
+
+@cli.command(epilog="Example: flipdial download visdial --to visdial")
+@click.argument("collection", type=click.Choice(["visdial", "guesswhat", "word2vec"], case_sensitive=False))
+@click.option("--to", type=FOLDER, required=True, help="The folder to fill. What it already has is not fetched.")
+@click.option("--no-image", is_flag=True, help="Leave out VisDial's images, which are nearly all of its size.")
+@click.option(
+    "--mirror", metavar="URL", help="An address that has the same files, to use in place of the official ones."
+)
+def download(collection: str, to: Path, no_image: bool, mirror: str | None) -> None:
+    """Fetch VisDial, GuessWhat?! or the GoogleNews word vectors."""
+    from flipdial.data.downloads import download
+
+    download(collection, to, not no_image, mirror, lambda text: click.echo(text, err=True))
 
 
 @cli.command(epilog="Example: flipdial play mnist --turns 6 --set mnist.accuracy=0.9")

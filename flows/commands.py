@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from flipdial.models.registry import VARIANTS
 from flipdial.settings import ABLATIONS, Recipe
 from flipdial.training.job import require_enough_for_each
 from flows.carrying import carry_out
+from flows.fetching import fetched
 from flows.graph import Graph
 from flows.publish import publish
 from flows.request import Request
@@ -26,21 +28,43 @@ def run(
 ) -> None:
     preset = preset or ("quick" if request.data is None else "full" if _device(request) == "GPU" else "small")
     settings = load_settings(preset, config, request.assignments)
-    graph = dialogue_graph(request, settings, FileFacts(request.home.file_facts))
-    recipes = choose_models(settings, models, without, ablate)
-    for variant, recipe in recipes.values():
-        require_enough_for_each(variant, recipe.train.batch_size, request.workers)
-    graph.add_training(recipes)
-    _score(request, graph, preset, f"Preset {preset}, on {where(request)}")
+    with ExitStack() as downloads:
+        starts = {
+            given: downloads.enter_context(fetched(given, request.workspace))
+            for given in dict.fromkeys(recipe.train.init for recipe in settings.recipes.values())
+            if given
+        }
+        cards = {given: ModelCard.load(folder) for given, folder in starts.items()}
+        own = [card for given, card in cards.items() if settings.recipes[card.variant].train.init == given]
+        settings = load_settings(preset, config, request.assignments, own)
+        models = models if models is not None or not cards else ",".join(card.variant for card in cards.values())
+        recipes = choose_models(settings, models, without, ablate)
+        for name, (variant, recipe) in recipes.items():
+            require_enough_for_each(variant, recipe.train.batch_size, request.workers)
+            if given := recipe.train.init:
+                _require_same_model(name, variant, recipe, cards[given])
+                recipes[name] = variant, replace(recipe, train=replace(recipe.train, init=str(starts[given])))
+        graph = dialogue_graph(request, settings, FileFacts(request.home.file_facts))
+        graph.add_training(recipes)
+        _score(request, graph, preset, f"Preset {preset}, on {where(request)}")
+
+
+def _require_same_model(name: str, variant: str, recipe: Recipe, saved: ModelCard) -> None:
+    start = f"{name} cannot start from {recipe.train.init}"
+    if saved.variant != variant:
+        raise UserError(
+            f"{start}, which is a saved {saved.variant}. Pass --models {saved.variant}, or set {saved.variant}.init."
+        )
+    if saved.recipe.model.image != recipe.model.image:
+        raise UserError(f"{start}, which was trained {'with' if saved.recipe.model.image else 'without'} images.")
 
 
 def evaluate(request: Request, models: Sequence[Path]) -> None:
     for assignment in request.assignments:
-        if not assignment.strip().startswith(("evaluate.", "candidates.", "dev.")):
-            raise UserError(f"--set {assignment}: saved models take only the evaluate, candidates and dev settings.")
-    # The first model's dev slice, so that baselines and built candidates are those of the run that trained it.
-    dev = ModelCard.load(models[0]).dev
-    own = [f"dev.{name}={value}" for name, value in vars(dev).items()]
+        if not assignment.strip().startswith(("evaluate.", "candidates.", "split.")):
+            raise UserError(f"--set {assignment}: saved models take only the evaluate, candidates and split settings.")
+    # The first model's splits, so that baselines and built candidates are those of the run that trained it.
+    own = [f"split.{name}={value}" for name, value in vars(ModelCard.load(models[0]).split).items()]
     settings = load_settings("small", None, [*own, *request.assignments])
     graph = dialogue_graph(request, settings, FileFacts(request.home.file_facts))
     graph.add_saved(_named(models))

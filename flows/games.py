@@ -1,6 +1,7 @@
 """`flipdial play`: each guessing game's stages, and its results."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from flipdial.storage import Location
 from flipdial.training.job import require_enough_for_each
 from flows.carrying import carry_out
 from flows.commands import dialogue_graph, where
+from flows.fetching import fetched
 from flows.publish import publish_game
 from flows.request import Request
 from flows.stages import Source, Stages
@@ -26,7 +28,7 @@ from tasks.fingerprints import FileFacts
 from tasks.stage import Stage
 
 # The other settings that GuessWhich reads: those of its data and of its two transformers.
-DIALOGUE_SECTIONS = ("scenes", "dev", "vocab", "word2vec", "model", "train", "features", "transformer")
+DIALOGUE_SECTIONS = ("scenes", "split", "vocab", "word2vec", "model", "train", "features", "transformer")
 LARGER_POOL = "scenes.val=300"
 
 
@@ -37,6 +39,16 @@ def play(request: Request, game: str, turns: int | None, as_json: bool) -> None:
             raise UserError(f"--set {assignment}: {TITLES[game]} does not read it. Its own settings start with {game}.")
     assignments = [LARGER_POOL, *request.assignments, *([f"{game}.turns={turns}"] if turns else [])]
     settings = load_settings("small" if request.data else "quick", None, assignments)
+    if settings.recipes["transformer"].train.init:
+        raise UserError("GuessWhich does not take train.init. To play with a saved model, set guesswhich.answerer.")
+    with ExitStack() as downloads:
+        if answerer := settings.guesswhich.answerer:
+            folder = downloads.enter_context(fetched(answerer, request.workspace))
+            settings = replace(settings, guesswhich=replace(settings.guesswhich, answerer=str(folder)))
+        _play(request, game, settings, as_json)
+
+
+def _play(request: Request, game: str, settings: Settings, as_json: bool) -> None:
     facts = FileFacts(request.home.file_facts)
     stages = {"mnist": _mnist, "guesswhat": _guesswhat, "guesswhich": _guesswhich}[game](request, settings, facts)
     data = "" if game == "mnist" else None
@@ -62,6 +74,7 @@ def _guesswhat(request: Request, settings: Settings, facts: FileFacts) -> Stages
     games = stages.add(
         "games",
         "flipdial.data.guesswhat",
+        task="games:games",
         files=Source(files, {split: facts.digest(file) for split, file in files.items()}),
     )
 
@@ -143,7 +156,7 @@ def _on_ray(stages: Stages, kind: str, function: str, label: str, *modules: str,
         kind,
         function.partition(":")[0],
         *modules,
-        task="game_stage",
+        task="games:play" if kind == "play" else "games:fit",
         label=label,
         on_ray=True,
         function=function,
@@ -153,4 +166,4 @@ def _on_ray(stages: Stages, kind: str, function: str, label: str, *modules: str,
 
 def _add_report(stages: Stages, game: str, played: Stage, **images: Source | Location) -> None:
     arguments: dict[str, Any] = {"game": game, "played": played, **images}
-    stages.add("report", "flipdial.aqm.report", task="game_report", **arguments)
+    stages.add("report", "flipdial.aqm.report", task="games:report", **arguments)

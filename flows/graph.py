@@ -7,6 +7,7 @@ from typing import Any
 
 from flipdial.config import Settings
 from flipdial.data.folder import DataFolder
+from flipdial.data.holdout import val_images, val_is_in_train
 from flipdial.models.card import ModelCard
 from flipdial.models.registry import VARIANTS
 from flipdial.settings import FeatureSettings, ModelSettings, Recipe
@@ -25,9 +26,10 @@ class Graph:
     def __init__(self, data: DataFolder | None, settings: Settings, store: Store, facts: FileFacts) -> None:
         self.data, self.settings, self.store, self.facts, self.stages = data, settings, store, facts, Stages()
         self._scenes = None if data else self.stages.add("scenes", "flipdial.data.scenes", settings=settings.scenes)
-        has_train = not data or data.find_dialogues("train")
-        self._train = self._tokenize("train", dev=settings.dev) if has_train else None
-        self.tokens = self._tokenize("val", train=self._train)
+        self._held_out = "test" if settings.evaluate.split == "test" else "val"
+        has_train = not data or data.find_dialogues("train") or not data.find_dialogues(self._held_out)
+        self._train = self._tokenize("train", "tokenize_train") if has_train else None
+        self.tokens = self._tokenize(self._held_out, "tokenize_held_out", split=self._held_out, train=self._train)
 
     def in_order(self) -> list[Stage]:
         return sorted(self.stages, key=lambda stage: KINDS.index(stage.kind))
@@ -41,9 +43,10 @@ class Graph:
 
     @cached_property
     def vocabulary(self) -> Stage:
-        return self.stages.add(
-            "vocab", "flipdial.data.vocabulary", tokens=self.train_split, settings=self.settings.vocab
-        )
+        settings = self.settings.vocab
+        if settings.numbers == "auto":  # a user's own text need not be English
+            settings = replace(settings, numbers="digits" if self.data and self.data.own_files() else "words")
+        return self.stages.add("vocab", "flipdial.data.vocabulary", tokens=self.train_split, settings=settings)
 
     @cached_property
     def vectors(self) -> Stage:
@@ -54,9 +57,10 @@ class Graph:
 
     def add_model(self, name: str, variant: str, recipe: Recipe, tokens: Stage | None = None) -> Stage:
         """tokens: what it is trained on, if not the train split."""
-        if self._precomputed or not recipe.model.image:  # then no encoder is used, and changing it retrains nothing
+        precomputed = self._takes_precomputed(recipe)
+        if precomputed or not recipe.model.image:  # then no encoder is used, and changing it retrains nothing
             recipe = replace(recipe, features=FeatureSettings())
-        upstream = {section: asdict(getattr(self.settings, section)) for section in ("dev", "vocab", "word2vec")}
+        upstream = {section: asdict(getattr(self.settings, section)) for section in ("split", "vocab", "word2vec")}
         return self.stages.add(
             "train",
             "flipdial.training.loop",
@@ -66,12 +70,13 @@ class Graph:
             content=self._named_folders(recipe.model),
             context={"upstream": upstream},
             variant=variant,
-            recipe=recipe,
-            dev=self.settings.dev,
-            precomputed_features=self._precomputed,
+            recipe=replace(recipe, train=replace(recipe.train, init="")),  # it counts by its content
+            split=self.settings.split,
+            precomputed_features=precomputed,
             tokens=tokens or self.train_split,
             vocabulary=self.vocabulary,
             vectors=self.vectors,
+            init=self._start(recipe),
             **self.features(recipe),
         )
 
@@ -81,12 +86,14 @@ class Graph:
             name: (variant, Source(self.add_model(name, variant, recipe)), self.features(recipe))
             for name, (variant, recipe) in recipes.items()
         }
-        self._add_results(models, Source(self.vectors))
+        starts = {f"model {name}": init for name, (_, recipe) in recipes.items() if (init := self._start(recipe))}
+        trained = {name: recipe.model for name, (_, recipe) in recipes.items()}
+        self._add_results(models, Source(self.vectors), self._summary(trained, vocabulary=self.vocabulary, **starts))
 
     def add_saved(self, folders: dict[str, Path]) -> None:
         """Evaluate saved models. S_w2v uses the first one's word vectors for all, so that they can be compared."""
         models = {}
-        splits = ("val",) if self.settings.evaluate.split == "val" else ("train",)
+        splits = ("train" if self.settings.evaluate.split == "dev" else self._held_out,)
         for name, folder in folders.items():
             card = ModelCard.load(folder)
             models[name] = (
@@ -94,7 +101,8 @@ class Graph:
                 self.saved(folder),
                 self.features(card.recipe, card.precomputed_features, splits),
             )
-        self._add_results(models, next(iter(models.values()))[1])
+        summary = self._summary({}, **{f"model {name}": model for name, (_, model, _) in models.items()})
+        self._add_results(models, next(iter(models.values()))[1], summary)
 
     def saved(self, model: Path) -> Source:
         return Source(model.absolute(), self._digests(model))
@@ -104,12 +112,29 @@ class Graph:
         if self.data is None:
             assert self._scenes
             return Source(self._scenes)
-        files = [self.data.dialogues(split), self.data.dense_annotations(split) if split == "val" else None]
-        return Source(self.data.path, [file and self.facts.digest(file) for file in files])
+        split = self._file_of(split)
+        files = [self.data.dialogues(split), None if split == "train" else self.data.dense_annotations(split)]
+        content: list[Any] = [file and self.facts.digest(file) for file in files]
+        if split == "train" and self._file_of("val") == "train":
+            content.append(self._val_images)
+        return Source(self.data.path, content)
+
+    def _file_of(self, split: str) -> str:
+        return "train" if split == "val" and self.data and val_is_in_train(self.data, self.settings.split) else split
 
     @cached_property
-    def _precomputed(self) -> bool:
-        return bool(self.data and self.data.has_precomputed_features())
+    def _val_images(self) -> str:
+        assert self.data
+        image_ids = self.facts.image_ids(self.data.dialogues("train"))
+        return fingerprint(sorted(val_images(self.data, self.settings.split, image_ids)))
+
+    def _start(self, recipe: Recipe) -> Source | None:
+        return self.saved(Path(recipe.train.init)) if recipe.train.init else None
+
+    def _takes_precomputed(self, recipe: Recipe) -> bool:
+        if recipe.train.init:
+            return ModelCard.load(Path(recipe.train.init)).precomputed_features
+        return bool(self.data and self.data.find_features())
 
     def _digests(self, folder: Path) -> list[str]:
         return [self.facts.digest(file) for file in result_files(folder) if file.is_file()]
@@ -119,19 +144,24 @@ class Graph:
         names = [getattr(settings, setting.name) for setting in fields(settings) if setting.metadata.get("path")]
         return [self._digests(Path(name)) for name in names if name and Path(name).is_dir()]
 
-    def _tokenize(self, split: str, **arguments: Any) -> Stage:
-        return self.stages.add(
-            "tokenize",
-            "flipdial.data.splits",
-            task=f"tokenize_{split}",
-            label=split,
-            data=self.files(split),
-            **arguments,
-        )
+    def _tokenize(self, label: str, task: str, **arguments: Any) -> Stage:
+        arguments |= {"data": self.files(label), "settings": self.settings.split}
+        return self.stages.add("tokenize", "flipdial.data.splits", task=f"stages:{task}", label=label, **arguments)
 
-    def _add_results(self, models: dict[str, tuple[str, Source, dict[str, Any]]], vectors: Source) -> None:
+    def _summary(self, trained: dict[str, ModelSettings], **folders: Any) -> Stage:
+        """It reads a model's lengths alone, so other settings are left out of its key."""
+        lengths = {name: type(settings)(length=settings.length) for name, settings in trained.items()}
+        return self.stages.add("summary", "flipdial.data.summary", tokens=self.tokens, trained=lengths, **folders)
+
+    def _add_results(
+        self, models: dict[str, tuple[str, Source, dict[str, Any]]], vectors: Source, summary: Stage
+    ) -> None:
         candidates = self.stages.add(
-            "candidates", "flipdial.data.candidates", tokens=self.tokens, settings=self.settings.candidates
+            "candidates",
+            "flipdial.data.candidates",
+            tokens=self.tokens,
+            split=self._held_out,
+            settings=self.settings.candidates,
         )
         shared: dict[str, Any] = {"tokens": self.tokens, "candidates": candidates, "vectors": vectors}
         scoring: dict[str, Any] = shared | {"settings": self.settings.evaluate}
@@ -143,7 +173,7 @@ class Graph:
             )
         if self._train:
             shared["evaluation baselines"] = self.stages.add(
-                "evaluate", "flipdial.evaluation.baselines", task="baselines", label="baselines", **scoring
+                "evaluate", "flipdial.evaluation.baselines", task="stages:baselines", label="baselines", **scoring
             )
         title = absolute(self.data.path).name if self.data else "drawn scenes"
         self.stages.add(
@@ -152,15 +182,14 @@ class Graph:
             content=list(models),
             title=title,
             split=self.settings.evaluate.split,
-            data=self.files("val"),
+            data=self.files(self._held_out),
+            summary=summary,
             **shared,
         )
 
-    def features(
-        self, recipe: Recipe, precomputed: bool | None = None, splits: tuple[str, ...] = ("train", "val")
-    ) -> dict[str, Any]:
+    def features(self, recipe: Recipe, precomputed: bool | None = None, splits: tuple[str, ...] = ()) -> dict[str, Any]:
         """The `features` argument of a model's stages, if it takes images. By default, the data's own if it has any."""
-        precomputed = self._precomputed if precomputed is None else precomputed
+        precomputed = self._takes_precomputed(recipe) if precomputed is None else precomputed
         if not recipe.model.image:
             return {}
         label = "precomputed" if precomputed else f"{recipe.features.encoder} {recipe.features.image_size}px"
@@ -168,20 +197,22 @@ class Graph:
             return {"features": made[0]}
 
         # Keyed by the images and not by the dialogues about them, so that editing text extracts nothing.
-        images = self.files("val")
+        own = self.data.own_files() if self.data else {}
+        splits = tuple(dict.fromkeys(map(self._file_of, splits or ("train", "val", *own))))
+        images = self.files(splits[0])
         if self.data:
             wanted = {file: self.facts.image_ids(file) for file in map(self.data.dialogues, splits)}
             ids = sorted({image_id for ids in wanted.values() for image_id in ids})
             if precomputed:
-                images = Source(self.data.path, fingerprint(ids, self.facts.digest(self.data.precomputed_features())))
+                images = Source(self.data.path, fingerprint(ids, [*map(self.facts.digest, self.data.features())]))
             else:
                 stamps = sorted(map(self.data.stamp, self.data.images(set(ids)).values()))
                 images = Source(self.data.path, fingerprint(ids, stamps))
         if precomputed:
             stage = self.stages.add(
                 "features",
-                "flipdial.data.features",
-                task="precomputed_features",
+                "flipdial.data.precomputed",
+                task="stages:precomputed_features",
                 label=label,
                 data=images,
                 splits=splits,

@@ -1,39 +1,50 @@
 """The kinds of argument, and the options, that several commands take."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import click
 
 from flipdial.errors import UserError
-from flipdial.storage import Location, explaining_failures, local_copy, locate
+from flipdial.storage import Location, explaining_failures, locate
 
 
 class Folder(click.Path):
-    """A local folder. `s3` says what an s3:// URI is here: refused, kept as it is, or fetched for this command."""
-
-    def __init__(self, s3: str) -> None:
+    def __init__(self, may_be_in_s3: bool) -> None:
         super().__init__(path_type=Path, file_okay=False)
-        self.s3 = s3
+        self.may_be_in_s3 = may_be_in_s3
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         location: Location = locate(value)
         if isinstance(location, Path):
-            return super().convert(value, param, ctx)
-        if self.s3 == "refused" or not ctx:
+            return super().convert(os.path.expanduser(value), param, ctx)
+        if not self.may_be_in_s3:
             raise UserError(f"{value}: this must be a local folder. --data, --store and --out take s3:// URIs.")
-        with explaining_failures(location):
-            return ctx.with_resource(local_copy(location)) if self.s3 == "fetched" else location
+        return location
+
+
+class SavedModel(click.Path):
+    """A folder. One in S3 or in the registry is fetched for this command."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not ctx or ctx.resilient_parsing:  # the shell is only completing
+            return value
+        from flows.fetching import fetched
+
+        with explaining_failures(value):
+            return ctx.with_resource(fetched(str(value), ctx.params["workspace"]))
 
 
 PATH = click.Path(path_type=Path)
-FOLDER, PLACE, MODEL = Folder("refused"), Folder("kept"), Folder("fetched")
+FOLDER, PLACE, MODEL = Folder(may_be_in_s3=False), Folder(may_be_in_s3=True), SavedModel()
 
 workspace_option = click.option(
     "--workspace",
     type=FOLDER,
     default="runs",
     envvar="FLIPDIAL_WORKSPACE",
+    is_eager=True,  # a MODEL may be in its registry
     show_default=True,
     show_envvar=True,
     help="The folder that all runs share: cached stages, MLflow and Prefect.",

@@ -39,5 +39,5 @@ class Stages(list[Stage]):
                 context[name], contents[name] = origin, argument.content
             else:
                 settings[name] = argument
-        self.append(Stage(kind, task or kind, modules, label, settings, context, contents, inputs, on_ray))
+        self.append(Stage(kind, task or f"stages:{kind}", modules, label, settings, context, contents, inputs, on_ray))
         return self[-1]

@@ -18,11 +18,7 @@ def ask(
     dialog = []
     for question in questions:
         answer = model.answer(features, question, caption, history)
-        sampled = (
-            model.answer_batch([Dialogue(features, caption, history)] * samples, [question] * samples, seed)
-            if samples
-            else []
-        )
+        sampled = model.sample_answers(Dialogue(features, caption, history), question, samples, seed)
         history.append(Round(question, answer))
         dialog.append({"question": question, "answer": answer, "samples": sampled})
         if not as_json:

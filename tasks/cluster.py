@@ -62,12 +62,13 @@ class Cluster:
         job, furthest, failures = replace(job, shares=self.workers), 0, 0
         while True:
             desk = self._desk(step, inputs, self.shares.cpus)
-            attempt = desk, job, self._wait_for_room(step), self.shares.resources
+            count = self._wait_for_room(step)
+            attempt = desk, job, count, self.shares.resources
             with ThreadPoolExecutor(1) as thread:
                 # Ray Train's controller starts beside its caller, which must be on a node that will stay.
                 on_head = ray.remote(**ON_HEAD)(workers.fit)
                 work = on_head.remote(*attempt).future() if self.joined else thread.submit(workers.fit, *attempt)
-                news = self._follow(step, desk, [work], attempt[2], listener)
+                news = self._follow(step, desk, [work], count, listener)
             if work.result():
                 return step.scratch / workers.RESULT
             failures = 1 if news.get("resumed", 0) > furthest else failures + 1

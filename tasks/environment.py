@@ -1,4 +1,4 @@
-"""Environment variables that keep Prefect, Ray, MLflow and Hugging Face on this machine, and quiet.
+"""Environment variables that keep Prefect, Ray, MLflow, Gradio and Hugging Face on this machine, and quiet.
 
 By default they report usage to their makers. These must be set before any of them is imported.
 """
@@ -17,6 +17,7 @@ NO_REPORTING = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "GRADIO_ANALYTICS_ENABLED": "False",
 }
 LOOPBACK_ONLY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this holds on Linux too
@@ -27,6 +28,8 @@ DEFAULTS = {
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",  # the command reports failures itself
     "MLFLOW_LOGGING_LEVEL": "WARNING",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_RECORD_ENV_VARS_IN_MODEL_LOGGING": "false",
     # MLflow would wait minutes for a server that is gone.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",

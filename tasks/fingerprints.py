@@ -68,7 +68,7 @@ class FileFacts:
     def image_ids(self, dialogue_file: Location) -> list[int]:
         facts = self._of(dialogue_file)
         if "image_ids" not in facts:
-            facts["image_ids"], self._changed = image_ids_in(dialogue_file.read_bytes()), True
+            facts["image_ids"], self._changed = image_ids_in(dialogue_file), True
         return list(facts["image_ids"])
 
     def save(self) -> None:

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from pkgutil import resolve_name
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
 from flipdial.storage import Location, explaining_failures
-from tasks import games, stages
 from tasks.locks import locked
 from tasks.stage import Stage
 from tasks.step import Services, Step
@@ -46,6 +46,5 @@ def _work(
         local = {name: store.local(each) for name, each in inputs.items()}
         with store.writing(folder, confirm) as out:
             step = Step(stage.name, stage.label, folder, out, services)
-            work = getattr(games if hasattr(games, stage.task) else stages, stage.task)
-            work(step, **stage.settings, **stage.context, **local)
+            resolve_name(f"tasks.{stage.task}")(step, **stage.settings, **stage.context, **local)
     step.say(f"done in {time.monotonic() - started:.0f} s", "green")

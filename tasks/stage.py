@@ -7,14 +7,16 @@ from typing import Any, Literal, get_args
 from flipdial.storage import Location
 from tasks.fingerprints import code_fingerprint, fingerprint
 
-Kind = Literal["scenes", "tokenize", "vocab", "word2vec", "candidates", "features", "train", "evaluate", "report"]
+Kind = Literal[
+    "scenes", "tokenize", "vocab", "word2vec", "candidates", "summary", "features", "train", "evaluate", "report"
+]
 KINDS: tuple[str, ...] = get_args(Kind)
 GAME_KINDS = ("games", "relabel", "fit", "play")
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """kind: its name for --only and --force. task: the function in `tasks.stages` or `tasks.games`.
+    """kind: its name for --only and --force. task: its function in `tasks`, as MODULE:NAME.
     settings: arguments of the task that are part of the key. context: arguments that are not, such as paths.
     content: fingerprints of what it reads from outside the store.
     modules: the library code that it runs. inputs: the stages whose folders the task is given, by argument.

@@ -7,9 +7,9 @@ from uuid import uuid4
 
 from flipdial import settings as options
 from flipdial.data.dialogues import Dialogues
-from flipdial.data.folder import DataFolder, image_ids_in
+from flipdial.data.folder import DataFolder
 from flipdial.evaluation.job import EvaluationJob
-from flipdial.evaluation.results import EVALUATION, collect_rows, markdown_table, summary_tables
+from flipdial.evaluation.results import EVALUATION, SUMMARY, collect_rows, markdown_table, summary_tables
 from flipdial.files import read_json, read_own_json, write_json
 from flipdial.storage import Location, copy_folder
 from flipdial.training.job import TrainingJob
@@ -26,22 +26,24 @@ def scenes(step: Step, settings: options.SceneSettings) -> None:
     write_scenes(step.out, settings.train, settings.val, settings.seed)
 
 
-def tokenize_train(step: Step, data: Location, dev: options.DevSettings) -> None:
+def tokenize_train(step: Step, data: Location, settings: options.SplitSettings) -> None:
     from flipdial.data.splits import tokenize_train
 
-    tokenize_train(DataFolder(data).dialogues("train"), dev, step.out)
+    tokenize_train(DataFolder(data), settings, step.out)
 
 
-def tokenize_val(step: Step, data: Location, train: Path | None = None) -> None:
-    from flipdial.data.splits import tokenize_val
+def tokenize_held_out(
+    step: Step, data: Location, settings: options.SplitSettings, split: str, train: Path | None = None
+) -> None:
+    from flipdial.data.splits import tokenize_held_out
 
-    tokenize_val(DataFolder(data), train, step.out)
+    tokenize_held_out(DataFolder(data), settings, split, train, step.out)
 
 
 def vocab(step: Step, tokens: Path, settings: options.VocabSettings) -> None:
     from flipdial.data.vocabulary import Vocabulary
 
-    Vocabulary.build(Dialogues.load(tokens, "train"), settings.min_count).save(step.out)
+    Vocabulary.build(Dialogues.load(tokens, "train"), settings.min_count, settings.numbers == "words").save(step.out)
 
 
 def word2vec(step: Step, tokens: Path, settings: options.Word2VecSettings) -> None:
@@ -50,21 +52,26 @@ def word2vec(step: Step, tokens: Path, settings: options.Word2VecSettings) -> No
     provide_vectors(tokens, settings).save(step.out)
 
 
-def candidates(step: Step, tokens: Path, settings: options.CandidateSettings) -> None:
+def candidates(step: Step, tokens: Path, split: str, settings: options.CandidateSettings) -> None:
     from flipdial.data.candidates import provide_candidates
 
-    provide_candidates(tokens, settings.seed, step.out)
+    provide_candidates(tokens, split, settings.seed, step.out)
 
 
-def _image_ids(folder: DataFolder, splits: tuple[str, ...]) -> dict[Location, list[int]]:
-    return {file: image_ids_in(file.read_bytes()) for file in map(folder.dialogues, splits)}
+def summary(
+    step: Step, tokens: Path, trained: dict[str, options.ModelSettings], vocabulary: Path | None = None, **saved: Path
+) -> None:
+    """saved: the folder of each "model NAME" that is fine-tuned or evaluated."""
+    from flipdial.data.summary import summarise_data
+
+    write_json(step.out / SUMMARY, lines := summarise_data(tokens, vocabulary, trained, _named("model ", saved)))
+    step.services.terminal.list(lines)
 
 
 def precomputed_features(step: Step, data: Location, splits: tuple[str, ...]) -> None:
-    from flipdial.data.features import adopt_precomputed
+    from flipdial.data.precomputed import adopt_precomputed
 
-    folder = DataFolder(data)
-    adopt_precomputed(folder.precomputed_features(), _image_ids(folder, splits), step.out)
+    adopt_precomputed(folder := DataFolder(data), folder.image_ids(*splits), step.out)
 
 
 def features(
@@ -74,7 +81,7 @@ def features(
 
     # Drawn scenes come as this machine's copy, but workers read the store's.
     folder, kept = DataFolder(step.services.store.original(data) or data), Shards(shards)
-    images = dict(sorted(folder.images_for(_image_ids(folder, splits)).items()))
+    images = dict(sorted(folder.images_for(folder.image_ids(*splits)).items()))
     stamps, known = {image_id: folder.stamp(path) for image_id, path in images.items()}, kept.stamps()
     missing = {stamps[image_id]: path.absolute() for image_id, path in images.items() if stamps[image_id] not in known}
     if missing:
@@ -87,18 +94,19 @@ def train(
     step: Step,
     variant: str,
     recipe: options.Recipe,
-    dev: options.DevSettings,
+    split: options.SplitSettings,
     precomputed_features: bool,
     upstream: dict[str, Any],
     tokens: Path,
     vocabulary: Path,
     vectors: Path,
     features: Path | None = None,
+    init: Path | None = None,
 ) -> None:
-    inputs = {"tokens": tokens, "vocabulary": vocabulary, "vectors": vectors, "features": features}
+    inputs = {"tokens": tokens, "vocabulary": vocabulary, "vectors": vectors, "features": features, "init": init}
     checkpoints = step.scratch / "checkpoints"
     job = TrainingJob(
-        variant, recipe, dev, tokens, vocabulary, vectors, features, precomputed_features, step.out, checkpoints
+        variant, recipe, split, tokens, vocabulary, vectors, features, precomputed_features, step.out, checkpoints
     )
     key = read_own_json(step.scratch / RUN_KEY) or uuid4().hex
     write_json(step.scratch / RUN_KEY, key)
@@ -116,7 +124,7 @@ def train(
                 step.progress(news["step"], news["steps"], note)
 
         copy_folder(step.cluster.train(step, job, step.for_workers(**inputs), listen), step.out)
-        run.log_files(result_files(step.out), under="model")
+        run.log_model(result_files(step.out))
     write_json(step.out / RUN_KEY, key)
 
 
@@ -145,19 +153,29 @@ def baselines(step: Step, settings: options.EvaluateSettings, tokens: Path, cand
 
 
 def report(
-    step: Step, title: str, split: str, data: Location, tokens: Path, candidates: Path, vectors: Path, **by_model: Path
+    step: Step,
+    title: str,
+    split: str,
+    data: Location,
+    tokens: Path,
+    candidates: Path,
+    vectors: Path,
+    summary: Path,
+    **by_model: Path,
 ) -> None:
     """by_model: the folders of each "model NAME" and "evaluation NAME"."""
     from flipdial.evaluation.report import ReportSources, write_report
 
-    def named(prefix: str) -> dict[str, Path]:
-        return {key.removeprefix(prefix): folder for key, folder in by_model.items() if key.startswith(prefix)}
-
-    rows = collect_rows(named("evaluation "))
-    write_json(step.out / "results.json", rows)
-    sources = ReportSources(title, split, data, tokens, candidates, vectors, named("model "), named("evaluation "))
+    models, evaluations = _named("model ", by_model), _named("evaluation ", by_model)
+    write_json(step.out / "results.json", rows := collect_rows(evaluations))
+    found = read_json(summary / SUMMARY)
+    sources = ReportSources(title, split, data, tokens, candidates, vectors, models, evaluations, found)
     write_report(sources, step.out / "report.html")
     step.announce("\n\n".join(map(markdown_table, summary_tables(rows))), "flipdial-results")
+
+
+def _named(prefix: str, folders: dict[str, Path]) -> dict[str, Path]:
+    return {key.removeprefix(prefix): folder for key, folder in folders.items() if key.startswith(prefix)}
 
 
 def _track_scores(step: Step, training_run: str | None) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -36,6 +37,9 @@ class Terminal:
 
     def say(self, text: str, style: str = "") -> None:
         self._console.print(text, style=style)
+
+    def list(self, lines: Iterable[str]) -> None:
+        self.say("\n".join(f"      {line}" for line in lines))
 
     def status(self, stage: str, status: str, style: str = "") -> None:
         with self._lock:

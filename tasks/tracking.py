@@ -19,6 +19,7 @@ from filelock import FileLock
 from flipdial.errors import UserError
 from flipdial.evaluation.results import Row
 from flipdial.files import read_own_json, write_json
+from tasks import registry
 from tasks.fingerprints import fingerprint
 from tasks.workspace import Workspace
 
@@ -36,7 +37,10 @@ def tracking_uri(workspace: Workspace) -> str:
 
 @dataclass
 class Record:
-    """What one run has yet to tell MLflow. `key` names the run even before MLflow has given it an id."""
+    """What one run has yet to tell MLflow. `key` names the run even before MLflow has given it an id.
+
+    model: the name in the registry of the saved model among its files.
+    """
 
     key: str
     name: str
@@ -46,6 +50,7 @@ class Record:
     curves: list[dict[str, float]] = field(default_factory=list)
     scores: dict[str, float] = field(default_factory=dict)
     files: list[tuple[str, str | None]] = field(default_factory=list)
+    model: str = ""
 
 
 class TrackedRun:
@@ -72,6 +77,10 @@ class TrackedRun:
 
     def log_files(self, files: list[Path], under: str | None = None) -> None:
         self.record.files += [(str(file), under) for file in files]
+
+    def log_model(self, files: list[Path]) -> None:
+        self.log_files(files, registry.ARTIFACTS)
+        self.record.model = f"{EXPERIMENT}-{self.record.name}"
 
     def try_to_send(self) -> bool:
         try:
@@ -107,6 +116,10 @@ class TrackedRun:
             if os.path.exists(record.files[-1][0]):
                 client.log_artifact(self.id, *record.files[-1])
             record.files.pop()
+        if record.model and client.list_artifacts(self.id, registry.ARTIFACTS):  # or `clean` has taken its files
+            with self.tracker.registering:
+                registry.register(client, self.id, record.model)
+            record.model = ""
         if record.status != "RUNNING":
             client.set_terminated(self.id, record.status)
 
@@ -116,6 +129,7 @@ class Tracker:
         self._workspace, self._tags, self._warn = workspace, tags, warn
         self._outbox = workspace.mlflow / "unsent" / fingerprint(os.environ.get("MLFLOW_TRACKING_URI", ""))
         self._lock, self._warned = threading.Lock(), False
+        self.registering = threading.Lock()
         self._connection: tuple[MlflowClient, str] | None = None
         self._open: set[TrackedRun] = set()
 
@@ -128,7 +142,7 @@ class Tracker:
                 folder, uri = self._workspace.mlflow, tracking_uri(self._workspace)
                 folder.mkdir(parents=True, exist_ok=True)
                 with FileLock(folder / "setup.lock"):
-                    client, name = MlflowClient(uri), os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT)
+                    client, name = MlflowClient(uri, uri), os.environ.get("MLFLOW_EXPERIMENT_NAME", EXPERIMENT)
                     # A server keeps artifacts where it likes; a bare database would use the working directory.
                     artifacts = None if uri.startswith("http") else (folder / "artifacts").as_uri()
                     self._connection = client, _experiment_id(client, name, artifacts)

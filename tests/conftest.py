@@ -39,7 +39,9 @@ def make_job(prepared, tmp_path_factory):
     def make(variant, *assignments, preset="quick"):
         settings = load_settings(preset, None, [*(TINY if preset == "quick" else []), *assignments])
         recipe, (out, checkpoints) = settings.recipes[variant], map(tmp_path_factory.mktemp, (variant, "checkpoints"))
-        job = TrainingJob(variant, recipe, settings.dev, prepared, prepared, prepared, prepared, True, out, checkpoints)
+        job = TrainingJob(
+            variant, recipe, settings.split, prepared, prepared, prepared, prepared, True, out, checkpoints
+        )
         return job if recipe.model.image else replace(job, features=None)
 
     return make

@@ -1,26 +1,30 @@
 """Small data sets that the tests make for themselves."""
 
 import json
+from pathlib import Path
 from random import Random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
 from flipdial.data.candidates import provide_candidates
 from flipdial.data.dialogues import Dialogues
-from flipdial.data.features import adopt_precomputed
-from flipdial.data.folder import DataFolder, image_ids_in
-from flipdial.data.splits import tokenize_train, tokenize_val
+from flipdial.data.folder import DataFolder
+from flipdial.data.precomputed import adopt_precomputed
+from flipdial.data.splits import tokenize_held_out, tokenize_train
 from flipdial.data.vocabulary import Vocabulary
 from flipdial.data.word2vec import provide_vectors
-from flipdial.settings import DevSettings, Word2VecSettings
+from flipdial.settings import SplitSettings, Word2VecSettings
 
+SAVED = Path(__file__).parent / "fixtures" / "format-1"
 TINY = [
     "model.embedding=16",
     "model.channels=32",
     "model.latent=8",
     "model.masked_width=8",
     "transformer.width=32",
+    "transformer.image_matches=64",
     "transformer.frequent_words=12",
     "train.epochs=2",
 ]
@@ -79,15 +83,36 @@ def write_colour_data(folder, train=130, val=20):
 
 
 def prepare(data, out):
-    train, val = data / "visdial_1.0_train.json", data / "visdial_1.0_val.json"
+    folder = DataFolder(data)
     (out / "train").mkdir()
-    tokenize_train(train, DevSettings(), out / "train")
-    tokenize_val(DataFolder(data), out / "train", out)
+    tokenize_train(folder, SplitSettings(), out / "train")
+    tokenize_held_out(folder, SplitSettings(), "val", out / "train", out)
     Vocabulary.build(Dialogues.load(out, "train"), 5).save(out)
     provide_vectors(out, Word2VecSettings(size=300)).save(out)
-    provide_candidates(out, 0, out)
-    adopt_precomputed(data / "features.parquet", {file: image_ids_in(file.read_bytes()) for file in (train, val)}, out)
+    provide_candidates(out, "val", 0, out)
+    adopt_precomputed(folder, folder.image_ids("train", "val"), out)
     return out
+
+
+def save_lines(path, records):
+    path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), "utf-8")
+    return path
+
+
+def own_dialogue(image, *rounds, **more):
+    return {"image": image, "dialog": [{"question": q, "answer": a} for q, a in rounds], **more}
+
+
+def write_photo_data(folder, count=40):
+    """Photos of one colour each, with German dialogues and no val file."""
+    (folder / "meine Fotos").mkdir(parents=True)
+    records = []
+    for number in range(count):
+        colour, word = [("red", "Rot"), ("green", "Grün"), ("blue", "Blau")][number % 3]
+        Image.new("RGB", (40 + number, 40), colour).save(folder / (name := f"meine Fotos/Küche {number}.JPG"), "JPEG")
+        rounds = [("Welche Farbe?", word), ("Wie groß?", "2,5 Meter")][: 1 + number % 2]
+        records.append(own_dialogue(name, *rounds, **({"caption": "eine Wand"} if number % 4 else {})))
+    return save_lines(folder / "train.jsonl", records).parent
 
 
 def setting_flags(assignments):

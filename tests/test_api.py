@@ -7,6 +7,7 @@ from watching import flipdial as command
 
 import flipdial
 from flipdial.api import Dialogue
+from flipdial.aqm.person import PersonGame
 from flipdial.data.dialogues import Candidates, Dialogues
 from flipdial.data.features import load_features
 from flipdial.errors import UserError
@@ -34,7 +35,7 @@ def test_answers_follow_the_image_singly_and_in_batches(load, variant):
 @pytest.mark.parametrize("variant", ["a", "bar8", "transformer"])
 def test_the_api_gives_the_evaluation_stages_scores(load, prepared, variant):
     model, split, candidates = load(variant), Dialogues.load(prepared, "val"), Candidates.load(prepared, "val")
-    features, texts = load_features(prepared, split.image_ids), split.sentences.texts
+    features, texts = load_features(prepared, split.image_ids)[:], split.sentences.texts
     corpus, protocol = model.network.corpus(split, features), model.network.protocols[0]
     evaluated = likelihood_scores(model.network, corpus, candidates, protocol, Sampling.of(EvaluateSettings()))
     for row in (0, 1, len(candidates) - 1):
@@ -56,6 +57,23 @@ def test_the_transformer_writes_a_caption_and_asks_without_the_image(load):
     assert model.imagine(GREEN, "My cat!", rounds=1).caption == "My cat!"
     assert model.ask(None, "a photo of a cat") == "what color is it"
     assert len({model.answer(None, "what color is it", seed=seed) for seed in range(12)} & set(COLOURS)) > 1
+
+
+@pytest.mark.parametrize("variant", ["bar8", "transformer"])
+def test_a_persons_answer_narrows_the_games_belief(load, variant):
+    game = PersonGame(load(variant), np.eye(4, dtype=np.float32))
+    assert game.question(()) == "what color is it"
+    assert game.belief((("what color is it", "Blue!"),)).argmax() == 2
+    assert game.question((("What color is it?", "blue"),)) != "what color is it"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(("why " * 3000,), "limit is 10,000"), ((None,), "not text"), (("why", "", ["is it", "no"]), "holds pairs")],
+)
+def test_what_is_not_a_dialogue_is_refused(load, arguments, message):
+    with pytest.raises(UserError, match=message):
+        load("a").answer(RED, *arguments)
 
 
 def test_a_block_model_asks_and_imagines(load):

@@ -19,7 +19,7 @@ from tasks.workspace import Workspace
 
 A, B = {"train a", "evaluate a", "report"}, {"train b", "evaluate b", "report"}
 FEATURES, BASELINES = {"features vgg16 224px"}, {"evaluate baselines"}
-TEXT = {"tokenize train", "tokenize val", "vocab", "word2vec", "candidates"}
+TEXT = {"tokenize train", "tokenize val", "vocab", "word2vec", "candidates", "summary"}
 
 
 class Project:
@@ -63,10 +63,10 @@ def project(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("assignment", "expected"),
     [
-        ("vocab.min_count=5", set()),
+        ("vocab.numbers=words", set()),
         ("a.epochs=77", A),
         ("model.blank_answers=0.1", B),
-        ("vocab.min_count=2", {"vocab"} | A | B),
+        ("vocab.min_count=2", {"vocab", "summary"} | A | B),
         ("evaluate.seed=1", {"evaluate a", "evaluate b", "report"} | BASELINES),
         ("candidates.seed=1", {"candidates", "evaluate a", "evaluate b", "report"} | BASELINES),
         ("b.image_size=112", {"features vgg16 112px"} | B),
@@ -88,7 +88,9 @@ def test_dialogue_files_count_by_their_content(project):
 
 def test_new_val_annotations_retrain_nothing(project):
     (project.data / "visdial_1.0_val_dense_annotations.json").write_text("[]")
-    assert project.to_run() == {"tokenize val", "candidates", "evaluate a", "evaluate b", "report"} | BASELINES
+    assert (
+        project.to_run() == {"tokenize val", "summary", "candidates", "evaluate a", "evaluate b", "report"} | BASELINES
+    )
 
 
 def test_a_changed_image_leaves_the_text_stages_alone(project):

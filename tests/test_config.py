@@ -21,6 +21,12 @@ def test_a_setting_for_all_overrides_the_presets_for_one():
     assert load_settings("paper", None, ["train.batch_size=4"]).recipes["a"].train.batch_size == 4
 
 
+def test_epochs_that_are_given_are_not_raised_for_small_data():
+    recipes = load_settings("small", None, ["a.epochs=4"]).recipes
+    assert (recipes["a"].train.min_steps, recipes["b"].train.min_steps) == (0, 600)
+    assert load_settings("small", None, ["train.min_steps=9", "train.epochs=4"]).recipes["a"].train.min_steps == 9
+
+
 def test_a_file_saved_on_windows_gives_the_same_settings(tmp_path):
     (tmp_path / "s.yaml").write_text("# mine\ntrain:\n  epochs: '7'\n\nmodel:\n", "utf-8-sig", newline="\r\n")
     assert load_settings("small", tmp_path / "s.yaml") == load_settings("small", None, ["train.epochs=7"])

@@ -8,10 +8,10 @@ from samples import save, visdial
 from flipdial.data.candidates import build_candidates
 from flipdial.data.dialogues import ABSENT, Dialogues
 from flipdial.data.folder import DataFolder, image_ids_in
-from flipdial.data.splits import read_annotated, tokenize_train, tokenize_val
+from flipdial.data.splits import read_annotated, tokenize_held_out, tokenize_train
 from flipdial.data.visdial import read_dialogues
 from flipdial.errors import UserError
-from flipdial.settings import DevSettings
+from flipdial.settings import SplitSettings
 
 TWO = [(7, "A café", [("Is it red?", "Yes!"), ("How many?", "1")]), (9, "a dog", [("Is it red?", "no")])]
 
@@ -31,7 +31,7 @@ def test_a_file_saved_on_windows_with_ids_as_text_reads_like_a_clean_one(tmp_pat
     document["data"]["dialogs"][1] |= {"image_id": 9.0}
     (tmp_path / "d.json").write_text(json.dumps(document, indent=2, ensure_ascii=False), encoding, newline="\r\n")
     dialogues, _ = read_dialogues(tmp_path / "d.json")
-    assert dialogues.image_ids.tolist() == image_ids_in((tmp_path / "d.json").read_bytes()) == [7, 9]
+    assert dialogues.image_ids.tolist() == image_ids_in(tmp_path / "d.json") == [7, 9]
     assert dialogues.words_of(dialogues.captions) == ["a café", "a dog"]
 
 
@@ -68,15 +68,17 @@ def test_a_malformed_file_is_named(tmp_path, content, message):
 
 
 def test_an_image_in_both_train_and_val_is_refused(tmp_path):
-    tokenize_train(save(tmp_path / "visdial_1.0_train.json", visdial(TWO)), DevSettings(), tmp_path)
-    save(tmp_path / "visdial_1.0_val.json", visdial(TWO))
+    for split in ("train", "val"):
+        save(tmp_path / f"visdial_1.0_{split}.json", visdial(TWO))
+    tokenize_train(DataFolder(tmp_path), SplitSettings(), tmp_path)
     with pytest.raises(UserError, match=r"val\.json: dialog 0 \(image 7\): the image is also in .*train\.json. 2 of 2"):
-        tokenize_val(DataFolder(tmp_path), tmp_path, tmp_path)
+        tokenize_held_out(DataFolder(tmp_path), SplitSettings(), "val", tmp_path, tmp_path)
 
 
 def test_the_dev_slice_shares_no_image_with_train(tmp_path):
-    train = save(tmp_path / "train.json", visdial([(100 + n // 2, "", TWO[0][2]) for n in range(40)]))
-    tokenize_train(train, DevSettings(share=0.25), tmp_path)
+    save(tmp_path / "visdial_1.0_train.json", visdial([(100 + n // 2, "", TWO[0][2]) for n in range(40)]))
+    save(tmp_path / "visdial_1.0_val.json", visdial(TWO))
+    tokenize_train(DataFolder(tmp_path), SplitSettings(dev=0.25), tmp_path)
     kept, dev = Dialogues.load(tmp_path, "train"), Dialogues.load(tmp_path, "dev")
     assert (len(kept), len(dev)) == (30, 10)
     assert not set(kept.image_ids) & set(dev.image_ids)

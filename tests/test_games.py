@@ -188,7 +188,7 @@ def test_guesswhich_narrows_the_pool_by_asking_a_saved_model(trained, make_job, 
     assert after.words_of(after.questions) == before.words_of(before.questions)
     assert after.words_of(after.answers[:, 0]) == before.words_of(before.answers[:, 0])
     speaker = guesswhich.SavedAnswerer(
-        load(answerer), load_features(prepared, before.image_ids), before.words_of(before.captions)
+        load(answerer), load_features(prepared, before.image_ids)[:], before.words_of(before.captions)
     )
     for round_ in range(2):  # what it says in a game is what depA is taught
         assert speaker(before.words_of(before.questions[:, round_])) == after.words_of(after.answers[:, round_])

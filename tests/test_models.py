@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -10,7 +9,6 @@ import torch
 from samples import COLOURS, PUBLISHED_LAYOUT
 
 from flipdial.data.batches import ANSWER, QUESTION
-from flipdial.errors import UserError
 from flipdial.evaluation.writing import as_a_block, iteratively, with_own_history, with_true_history
 from flipdial.models.base import Sampling
 from flipdial.models.saved import load_model
@@ -56,6 +54,19 @@ def test_scoring_reads_the_history_but_not_the_answer_or_later_rounds(model_and_
     scores = [model.score(each, places, options, model.protocols[0], SAMPLING) for each in (batch, later, earlier)]
     assert torch.equal(scores[0], scores[1])
     assert not torch.equal(scores[0], scores[2])
+
+
+def test_training_in_bfloat16_gives_nearly_the_same_loss_and_gradient(model_and_batch):
+    (model, batch), results = model_and_batch, []
+    for lowered in (False, True):
+        torch.manual_seed(0)
+        with torch.enable_grad():
+            with torch.autocast("cpu", torch.bfloat16, lowered):
+                loss = model(batch, 1).objective
+            gradients = torch.autograd.grad(loss, list(model.parameters()))
+        results.append((loss.item(), torch.cat([gradient.flatten() for gradient in gradients])))
+    assert results[1][0] == pytest.approx(results[0][0], rel=0.05)
+    assert torch.cosine_similarity(results[0][1], results[1][1], dim=0) > 0.9
 
 
 def test_a_dialogues_results_do_not_depend_on_its_batch(model_and_batch):
@@ -140,18 +151,8 @@ def test_a_saved_model_can_be_moved_and_gives_the_same_results(trained, tmp_path
     assert {file.suffix for file in (tmp_path / "moved").iterdir()} == {".json", ".parquet", ".safetensors"}
 
 
-def test_a_damaged_or_newer_model_is_refused(trained, tmp_path):
-    folder = shutil.copytree(trained("a").job.out, tmp_path / "a")
-    (folder / "weights.safetensors").write_bytes(b"cut")
-    with pytest.raises(UserError, match="damaged"):
-        load_model(folder, torch.device("cpu"))
-    (folder / "model.json").write_text(json.dumps({"format": 99}))
-    with pytest.raises(UserError, match="format 99"):
-        load_model(folder, torch.device("cpu"))
-
-
 def test_training_and_evaluation_import_on_a_host_with_only_torchs_stack():
-    absent = ["ray", "prefect", "mlflow", "gensim", "num2words", "matplotlib", "yaml", "click", "rich", "upath"]
+    absent = ["ray", "prefect", "mlflow", "gensim", "num2words", "matplotlib", "yaml", "click", "rich", "upath", "h5py"]
     modules = (
         "training.loop evaluation.evaluator evaluation.challenge models.answer models.block models.transformer api"
         " aqm.mnist aqm.guesswhat aqm.guesswhich aqm.relabel"

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from flipdial.config import load_settings
-from flipdial.data.batches import Batch, Shape
+from flipdial.data.batches import Batch
+from flipdial.data.shape import Shape
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import Vocabulary
 from flipdial.models.registry import VARIANTS

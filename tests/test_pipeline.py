@@ -69,7 +69,7 @@ def test_mlflow_and_prefect_hold_the_run(default_run):
     assert list((workspace / "mlflow").rglob("report.html"))
 
     prefect = workspace / "prefect" / "prefect.db"
-    assert query(prefect, "select state_type, count(*) from task_run group by 1") == [("COMPLETED", 13)]
+    assert query(prefect, "select state_type, count(*) from task_run group by 1") == [("COMPLETED", 14)]
     assert "baseline-constant" in query(prefect, "select data from artifact")[0][0]
 
 
@@ -79,7 +79,7 @@ def test_a_cached_run_loads_nothing_heavy_and_restores_its_folder(default_run, t
     done = subprocess.run(
         [sys.executable, "-P", "-c", code, *SCENES, "--out", tmp_path], cwd=cwd, capture_output=True, text=True
     )
-    assert len(stages(done.stderr, "cached")) == 13
+    assert len(stages(done.stderr, "cached")) == 14
     assert not {"prefect", "ray", "mlflow", "numpy"} & set(done.stdout.split()) or shutil.which("nvidia-smi")
     assert results(tmp_path) == results(next((cwd / "runs").glob("scenes-quick-*")))
 
@@ -108,8 +108,8 @@ def test_saved_models_evaluate_and_rank_as_in_their_run(default_run, tmp_path):
 def test_the_api_prepares_a_photo_as_the_features_stage_did(default_run):
     stored = default_run[0] / "runs" / "stages"
     model = load(next(stored.parent.glob("scenes-quick-*")) / "models" / "a")
-    (photo,), (features,) = stored.glob("scenes/*/val/*25.png"), stored.glob("features/*/features.parquet")
-    extracted = load_features(features.parent, np.array([25]))[0]
+    (photo,), (features,) = stored.glob("scenes/*/val/*25.png"), stored.glob("features/*/features.npy")
+    extracted = load_features(features.parent, np.array([25]))[:][0]
     scores = [
         dict(model.rank(image, "is there a star", ["yes", "no"])) for image in (extracted, photo, Image.open(photo))
     ]
@@ -125,7 +125,7 @@ def test_an_unreadable_image_fails_the_flow_and_finished_stages_stay_cached(tmp_
     assert "train a" not in failed
     assert query(tmp_path / "runs" / "prefect" / "prefect.db", "select state_type from flow_run") == [("FAILED",)]
     cached = stages(flipdial(*command, "--dry-run", cwd=tmp_path).stderr, "cached")
-    assert cached == {"tokenize train", "tokenize val", "vocab", "word2vec", "candidates"}
+    assert cached == {"tokenize train", "tokenize val", "vocab", "word2vec", "candidates", "summary"}
 
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="two workers need two CPUs")
@@ -174,7 +174,7 @@ def test_ui_serves_both_interfaces_on_loopback(default_run):
     ("arguments", "message"),
     [
         (["run", "--data", "nowhere"], "nowhere: no such folder"),
-        (["run", "--data", "."], "there is no visdial_1.0_val.json"),
+        (["run", "--data", "."], "there is no train.jsonl or visdial_1.0_train.json"),
         (["run", "--models", "bar9"], "Did you mean 'bar8'"),
         (["run", "--only", "train"], "Run --only scenes first"),
         (["run", "--workers", "9"], "Raise train.batch_size above 18"),

@@ -23,12 +23,24 @@ from flipdial.errors import UserError
         ("2.5 inches", "two point five inches"),
         ("cafe\u0301 CAFÉ", "café café"),
         ("बिल्ली है", "बिल्ली है"),
+        ("有2只猫。ねこ", "有 two 只 猫 ね こ"),
         ("9" * 400, " ".join(["nine"] * 400)),
         ("<pad> ...", "pad"),
     ],
 )
 def test_sentences_are_tokenised_as_appendix_e_says(text, words):
     assert normalise(text) == words
+
+
+@pytest.mark.parametrize("text", ["größe 2,5 m", "有 2 只猫", "นี่คือแมว", "кошка дома", "고양이 있어요", "هل هناك قطة"])
+def test_any_language_comes_back_as_it_was_written(text):
+    vocabulary = Vocabulary.of_texts([words := normalise(text, spell_numbers=False)], 0, spells_numbers=False)
+    assert vocabulary.decode(vocabulary.encode([words], 20)[0].tolist()) == text
+
+
+def test_a_small_text_keeps_its_rare_words_and_a_large_one_does_not():
+    assert Vocabulary.of_texts(["a a a a a b"], 0).words[2:] == ["a", "b"]
+    assert Vocabulary.of_texts(["a " * 99 + "b"], 0).words[2:] == ["a"]
 
 
 def test_rare_words_are_unknown_and_sentences_are_padded_or_cut(tmp_path):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from samples import PUBLISHED_LAYOUT
 
+from flipdial.data import batches
 from flipdial.errors import UserError
 from flipdial.models.card import ModelCard
 from flipdial.training.loop import Trainer
@@ -96,6 +97,26 @@ def test_a_loss_that_is_not_a_number_stops_training_and_keeps_the_last_good_chec
     assert not (trainer.job.out / "weights.safetensors").exists()
     again = Trainer(trainer.job, CPU)
     assert again.state.step == 4 and all(weights.isfinite().all() for weights in again.model.parameters())
+
+
+def test_small_data_gets_more_epochs(make_trainer):
+    assert make_trainer("a", "train.batch_size=64", "train.min_steps=21").steps == 22
+
+
+@pytest.mark.parametrize("variant", ["a", "transformer"])
+def test_features_that_stay_on_disk_train_the_same_model(make_trainer, monkeypatch, variant):
+    held = make_trainer(variant, "train.epochs=1")
+    monkeypatch.setattr(batches, "HELD_BYTES", 0)
+    read = make_trainer(variant, "train.epochs=1")
+    assert isinstance(read.train_set.features.matrix, np.memmap)
+    held.run(), read.run()
+    assert_same_weights(held, read)
+
+
+def test_compiled_parts_give_the_same_gradient(make_trainer):
+    with torch.compiler.set_stance(force_backend="aot_eager"):  # which needs no C++ compiler
+        plain, compiled = (gradients(make_trainer("transformer", f"train.compile={on}")) for on in (False, True))
+    torch.testing.assert_close(compiled, plain)
 
 
 def test_too_few_dialogues_for_each_worker_is_refused(make_job):

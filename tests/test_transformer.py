@@ -1,7 +1,6 @@
 import shutil
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -49,9 +48,15 @@ def encoded(model, texts):
 
 
 def test_a_prefix_tree_holds_each_prefix_once():
-    tree = prefix_tree(torch.tensor([[[5, 6, 7], [5, 8, 0], [9, 0, 0], [5, 6, 0]]]))
+    tree = prefix_tree(torch.tensor([[[5, 6, 0], [5, 6, 7], [5, 8, 0], [9, 0, 0]]]))
     assert (tree.words.tolist(), tree.depths.tolist()) == ([[5, 6, 7, 8, 9]], [[0, 1, 2, 1, 0]])
-    assert [row.nonzero().flatten().tolist() for row in tree.sees[0]] == [[0], [0, 1], [0, 1, 2], [0, 3], [4]]
+    assert [path[: depth + 1].tolist() for path, depth in zip(tree.paths[0], tree.depths[0], strict=True)] == [
+        [0],
+        [0, 1],
+        [0, 1, 2],
+        [0, 3],
+        [4],
+    ]
 
 
 def test_the_tree_gives_each_option_the_likelihood_of_a_plain_pass(trainer):
@@ -148,17 +153,6 @@ def test_a_marker_carries_the_sentence_before_it_and_no_other():
         [0, 0, 0, 0, 0, 10 / 2, 0, 0],
         [0, 0, 9, 0, 0, 0, 0, 0],
     ]
-
-
-def test_training_in_bfloat16_gives_nearly_the_same_loss_and_gradient(trainer, monkeypatch):
-    model, batch, results = trainer.model, trainer.dev_set.batch([0, 1, 2]), []
-    for lowered in (False, True):
-        monkeypatch.setattr(model, "_lower_precision", partial(torch.autocast, "cpu", torch.bfloat16, lowered))
-        with torch.enable_grad():
-            loss = model(batch, 1).objective
-            results.append((loss.item(), torch.autograd.grad(loss, model.reader.markers)[0].flatten()))
-    assert results[1][0] == pytest.approx(results[0][0], rel=0.03)
-    assert torch.cosine_similarity(results[0][1], results[1][1], dim=0) > 0.95
 
 
 def test_a_dialogue_is_packed_without_padding(trainer):

@@ -37,6 +37,11 @@ class AnswerTable:
         # Side by side, so that one product with the belief gives both sums over the candidates.
         self._columns = torch.cat([chances, entropy], dim=-1).transpose(-3, -2).flatten(-2).contiguous()
 
+    @classmethod
+    def with_any_other(cls, logs: Tensor) -> "AnswerTable":
+        """For answers that are only the likeliest of many: one more stands for all the rest."""
+        return cls(torch.cat([logs, (1 - logs.exp().sum(dim=-1, keepdim=True)).clamp(min=0).log()], dim=-1))
+
     def of_games(self, games: Tensor) -> "AnswerTable":
         return self if self.shared else AnswerTable(self.logs[games].mT)
 

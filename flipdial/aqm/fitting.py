@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from flipdial.aqm.scoreboard import Progress
+from flipdial.aqm.results import Progress
 from flipdial.errors import UserError
 from flipdial.settings import TrainSettings
 from flipdial.training.loop import epoch_batches

@@ -17,8 +17,8 @@ from flipdial.aqm.game import TableGame
 from flipdial.aqm.online import Adaptation
 from flipdial.aqm.oracle import Oracle
 from flipdial.aqm.questioners import Aqm, AtRandom, Questioner, in_order
-from flipdial.aqm.results import SCORES
-from flipdial.aqm.scoreboard import Progress, Scoreboard, planners
+from flipdial.aqm.results import SCORES, Progress
+from flipdial.aqm.scoreboard import Scoreboard, planners
 from flipdial.data.guesswhat import ANSWERS, PlayedGame, load_games
 from flipdial.files import read_json
 from flipdial.models.saved import best_device
@@ -49,8 +49,10 @@ def counted_questions(counts: Counter[str], number: int, model: Oracle, train: l
     for question in range(len(frequent)):
         telling = (unusual[chosen] | unusual[question]).sum(dim=1)
         differing = (answers[chosen] != answers[question]).sum(dim=1)
-        if len(chosen) < number and (differing > (1 - AGREEMENT) * telling).all():
+        if (differing > (1 - AGREEMENT) * telling).all():
             chosen.append(question)
+        if len(chosen) == number:
+            break
     return [frequent[question] for question in chosen]
 
 

@@ -17,7 +17,8 @@ from flipdial.api import Dialogue, Model
 from flipdial.aqm.belief import AnswerTable
 from flipdial.aqm.prior import CaptionPrior
 from flipdial.aqm.questioners import Aqm, Offer, Questioner, in_order
-from flipdial.aqm.scoreboard import Progress, Scoreboard
+from flipdial.aqm.results import Progress
+from flipdial.aqm.scoreboard import Scoreboard
 from flipdial.data.batches import ANSWER, QUESTION, Batch
 from flipdial.data.dialogues import Dialogues, Sentences
 from flipdial.data.features import load_features
@@ -58,7 +59,7 @@ class LikelyAnswers:
 
     def _most_of(self, key: tuple[str, ...]) -> list[str]:
         answers, counts = zip(*self._counts[key].most_common(self.most), strict=True)
-        return list(answers[: 1 + int(np.searchsorted(np.cumsum(counts), COVERED * self._counts[key].total()))])
+        return sorted(answers[: 1 + int(np.searchsorted(np.cumsum(counts), COVERED * self._counts[key].total()))])
 
     @staticmethod
     def _keys(question: str) -> list[tuple[str, ...]]:
@@ -132,8 +133,7 @@ class ImageGame:
         # Texts that differ may be the same tokens, and a short list was filled with its last answer.
         again = (options[:, :, None] == options[:, None]).all(dim=3).tril(-1).any(dim=2)
         logs = logs.masked_fill(again[:, None], -torch.inf)
-        other = (1 - logs.exp().sum(dim=2, keepdim=True)).clamp(min=0).log()
-        return AnswerTable(torch.cat([logs, other], dim=2).unflatten(0, (-1, top))), leading.log_softmax(dim=1)
+        return AnswerTable.with_any_other(logs.unflatten(0, (-1, top))), leading.log_softmax(dim=1)
 
     def _likelihood(self, reading: Reading, options: Tensor, views: Tensor) -> Tensor:
         """(rows, views, options), a few rows of like size at a time, so that little is spent on padding."""
@@ -148,7 +148,7 @@ class ImageGame:
 
     def _encode(self, texts: list[str]) -> Tensor:
         distinct, place = np.unique(texts, return_inverse=True)
-        sentences = Sentences(distinct.tolist(), [normalise(text) for text in distinct.tolist()])
+        sentences = Sentences.of(distinct.tolist())
         return torch.as_tensor(
             self.model.encode(sentences, self.model.shape.length)[place], device=self.prior.device
         ).long()
@@ -192,10 +192,10 @@ def play(
         load_features(answerer_features, pool.image_ids),
     )
     views, likely = (
-        model.reader.sight(corpus.features)[1][:, 0],
+        model.reader.sight(corpus.images())[1][:, 0],
         LikelyAnswers(Dialogues.load(answer_tokens, "train"), settings.top),
     )
-    captions = [pool.sentences.texts[caption] for caption in pool.captions]
+    captions = pool.texts_of(pool.captions)
 
     targets = np.resize(np.random.default_rng(settings.seed).permutation(len(pool)), settings.games)
     board = Scoreboard(settings, lambda game, image: {"label": captions[image], "image_id": int(pool.image_ids[image])})
@@ -208,7 +208,7 @@ def play(
         numbers = torch.arange(start, start + len(own), device=model.device)
         # The questioner is told the captions, and nothing else that could name a target.
         blind = Batch(torch.full_like(told.image, torch.nan), told.caption, told.words, told.present, numbers)
-        logits = caption_prior(caption_prior.encode(pool.words_of(pool.captions[own])), corpus.features)
+        logits = caption_prior(caption_prior.encode(pool.texts_of(pool.captions[own])), corpus.images())
         for name, questioner in questioners.items():
             speaker = SavedAnswerer(saved, seen[own], [captions[target] for target in own])
             game = ImageGame(model, views, likely, blind, logits, speaker, Sampling(settings.seed))

@@ -14,7 +14,8 @@ from flipdial.aqm.belief import AnswerTable
 from flipdial.aqm.drawing import element, picture
 from flipdial.aqm.game import TableGame
 from flipdial.aqm.questioners import AtRandom
-from flipdial.aqm.scoreboard import Progress, Scoreboard, planners
+from flipdial.aqm.results import Progress
+from flipdial.aqm.scoreboard import Scoreboard, planners
 from flipdial.models.saved import best_device
 from flipdial.settings import MnistSettings
 

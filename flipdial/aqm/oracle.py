@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from flipdial.aqm.fitting import fit_network
-from flipdial.aqm.results import SCORES
-from flipdial.aqm.scoreboard import Progress
+from flipdial.aqm.results import SCORES, Progress
 from flipdial.data.guesswhat import ANSWERS, PlayedGame, load_games
 from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.files import read_json, write_json

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
 from flipdial.aqm.fitting import fit_network
-from flipdial.aqm.results import SCORES
-from flipdial.aqm.scoreboard import Progress
-from flipdial.data.dialogues import Dialogues
+from flipdial.aqm.results import SCORES, Progress
+from flipdial.data.dialogues import Dialogues, Sentences
 from flipdial.data.features import load_features
 from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.files import write_json
 from flipdial.models.saved import WEIGHTS, best_device
-from flipdial.models.whiten import Whiten
+from flipdial.models.whiten import Whiten, spread
 from flipdial.settings import TrainSettings
 
 WIDTH, COMPONENTS, LONGEST = 128, 128, 32
@@ -47,7 +46,8 @@ class CaptionPrior(nn.Module):
         return prior.to(best_device()).eval()
 
     def encode(self, captions: list[str]) -> Tensor:
-        return torch.as_tensor(self.vocabulary.encode(captions, LONGEST), device=self.sharpness.device)
+        words = self.vocabulary.tokenised(Sentences.of(captions))
+        return torch.as_tensor(self.vocabulary.encode(words, LONGEST), device=self.sharpness.device)
 
     def forward(self, captions: Tensor, features: Tensor) -> Tensor:
         """(captions, images)"""
@@ -57,12 +57,12 @@ class CaptionPrior(nn.Module):
 def fit(out: Path, progress: Progress, tokens: Path, vocabulary: Path, features: Path, epochs: int, seed: int) -> None:
     splits = [Dialogues.load(tokens, split) for split in ("train", "dev")]
     images, dev_images = (
-        torch.tensor(load_features(features, each.image_ids), device=best_device()) for each in splits
+        torch.tensor(load_features(features, each.image_ids)[:], device=best_device()) for each in splits
     )
     torch.manual_seed(seed)
     prior = CaptionPrior(Vocabulary.load(vocabulary), images.shape[1]).to(best_device())
-    prior.whiten.fit(images)
-    captions, dev_captions = (prior.encode(each.words_of(each.captions)) for each in splits)
+    prior.whiten.fit(images[spread(len(images))])
+    captions, dev_captions = (prior.encode(each.texts_of(each.captions)) for each in splits)
 
     def surprise(logits: Tensor) -> Tensor:
         return cross_entropy(logits, torch.arange(len(logits), device=logits.device))

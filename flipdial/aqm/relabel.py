@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from flipdial.aqm.scoreboard import Progress
+from flipdial.aqm.results import Progress
 from flipdial.data.batches import ANSWER
 from flipdial.data.dialogues import ABSENT, Dialogues, Sentences
 from flipdial.data.features import load_features

@@ -1,9 +1,14 @@
 """How a game's results are stored and shown. Nothing heavy is imported here."""
 
+from collections.abc import Callable
+
 from flipdial.evaluation.results import Row
 
 GAMES, SCORES = "games.json", "scores.json"
 TITLES = {"mnist": "MNIST Counting Dialog", "guesswhat": "GuessWhat?!", "guesswhich": "GuessWhich"}
+
+# Told the work done and the work in all.
+Progress = Callable[[float, float], None]
 
 
 def game_table(rows: list[Row]) -> list[list[str]]:

@@ -18,8 +18,6 @@ from flipdial.settings import GameSettings, TableGameSettings
 
 SAMPLE_GAMES, SHOWN_CANDIDATES = 3, 5
 
-# Told the work done and the work in all.
-Progress = Callable[[float, float], None]
 # What the report shows for a game's candidate: a "label", and a "picture" or an "image_id" if there is one.
 Card = Callable[[int, int], dict[str, Any]]
 

@@ -8,21 +8,15 @@ import torch
 from torch import Tensor
 
 from flipdial.data.dialogues import ABSENT, Dialogues, Sentences
+from flipdial.data.features import Features, Rows
+from flipdial.data.shape import Shape
 from flipdial.data.vocabulary import PAD
 
 QUESTION, ANSWER = 0, 1
+# Features beyond this many bytes on a CPU, or this share of a GPU's free memory, are read batch by batch.
+HELD_BYTES, HELD_SHARE = 2**28, 0.25
 
 Encode = Callable[[Sentences, int], np.ndarray]
-
-
-@dataclass(frozen=True)
-class Shape:
-    """The sizes that a model takes from its training data. `features` is 0 without images."""
-
-    length: int
-    caption_length: int
-    rounds: int
-    features: int
 
 
 @dataclass(frozen=True)
@@ -69,7 +63,7 @@ class Corpus:
     """A split, encoded once and kept on the device, from which batches are cut by indexing."""
 
     def __init__(
-        self, dialogues: Dialogues, features: np.ndarray, encode: Encode, shape: Shape, device: torch.device
+        self, dialogues: Dialogues, features: Features | np.ndarray, encode: Encode, shape: Shape, device: torch.device
     ) -> None:
         self.dialogues, self.device = dialogues, device
         ids = encode(dialogues.sentences, max(shape.length, shape.caption_length))
@@ -77,7 +71,9 @@ class Corpus:
         self.sentences = torch.as_tensor(ids[:, : shape.length], device=device)
         self.captions = torch.as_tensor(ids[dialogues.captions, : shape.caption_length], device=device)
         self.entries = torch.as_tensor(np.stack([dialogues.questions, dialogues.answers], axis=-1), device=device)
-        self.features = torch.as_tensor(features, dtype=torch.float32, device=device)
+        room = HELD_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else HELD_BYTES
+        fits = 4 * features.shape[0] * features.shape[1] <= room
+        self.features = torch.as_tensor(features[:], dtype=torch.float32, device=device) if fits else features
         self.seeds = torch.tensor(dialogues.image_ids, device=device)
         self.rounds = dialogues.rounds
 
@@ -88,12 +84,15 @@ class Corpus:
         index = torch.as_tensor(rows, device=self.device)
         entries = self.entries[index, : self.rounds[rows].max()]
         return Batch(
-            self.features[index],
+            self.images(rows),
             self.captions[index].long(),
             self.sentences[entries].long(),
             entries[..., QUESTION] != ABSENT,
             self.seeds[index],
         )
+
+    def images(self, rows: Rows = slice(None)) -> Tensor:
+        return torch.as_tensor(self.features[rows], dtype=torch.float32, device=self.device)
 
     def spoken(self, slot: int | slice = slice(None)) -> Tensor:
         """Every question or answer of the split, or both: (sentences, length)."""
@@ -107,14 +106,3 @@ class Corpus:
 def split_evenly(rows: np.ndarray, size: int) -> list[np.ndarray]:
     """Batches of at most `size` rows that differ by one row at most, so that there is no tiny last batch."""
     return np.array_split(rows, max(1, -(-len(rows) // size)))
-
-
-def measure_shape(train: Dialogues, lengths: np.ndarray, length: int, features: int) -> Shape:
-    """Room for 99% of the sentences and their end mark, unless `length` fixes it. lengths: of each sentence."""
-
-    def room(*kinds: np.ndarray) -> int:
-        return (
-            length or max(int(np.quantile(lengths[kind[kind != ABSENT]], 0.99, method="higher")) for kind in kinds) + 1
-        )
-
-    return Shape(room(train.questions, train.answers), room(train.captions), train.questions.shape[1], features)

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +15,15 @@ OPTIONS, PLAUSIBLE, POPULAR = 100, 50, 30
 NEIGHBOURS = 200
 
 
-def provide_candidates(tokens: Path, seed: int, out: Path) -> None:
-    """Write the val split's own candidates if it has them, and built ones otherwise and for the dev split."""
-    train, given = Dialogues.load_if_present(tokens, "train"), Candidates.load_if_present(tokens, "val")
+def provide_candidates(tokens: Path, split: str, seed: int, out: Path) -> None:
+    """Write the held-out split's own candidates if it has them, and built ones otherwise and for the dev split."""
+    train, given = Dialogues.load_if_present(tokens, "train"), Candidates.load_if_present(tokens, split)
     if train:
         build_candidates(Dialogues.load(tokens, "dev"), train, seed).save(out, "dev")
-        given = given or build_candidates(Dialogues.load(tokens, "val"), train, seed)
+        given = given or build_candidates(Dialogues.load(tokens, split), train, seed)
     if not given:
-        raise UserError("the val file has no answer_options, and there is no train file to build them from")
-    given.save(out, "val")
+        raise UserError(f"the {split} file has no answer_options, and there is no train file to build them from")
+    given.save(out, split)
 
 
 def build_candidates(split: Dialogues, train: Dialogues, seed: int) -> Candidates:
@@ -38,7 +39,7 @@ def build_candidates(split: Dialogues, train: Dialogues, seed: int) -> Candidate
     for row, (question, answer) in enumerate(split.pairs()):
         chosen = pool.options(split.sentences.words[question], split.sentences.words[answer], options.shape[1])
         order = random.permutation(len(chosen))
-        options[row], truth[row] = [numbering[chosen[index]] for index in order], order.argmin()
+        options[row], truth[row] = [numbering[chosen[index]] for index in order.tolist()], order.argmin()
     sentences, (options,) = Sentences(list(texts.values()), list(texts)).used_by(options)
     return Candidates(sentences, dialogue, round_, options, truth, np.zeros(options.shape, np.float32), built=True)
 
@@ -53,7 +54,9 @@ class _AnswerPool:
         self.answers = [answer for answer, _ in Counter(words[answer] for _, answer in pairs).most_common()]
         distinct = list(dict.fromkeys((words[question], words[answer]) for question, answer in pairs))
         # Shuffled first, so that one question's answers come in no particular order.
-        self.pairs = sorted((distinct[index] for index in random.permutation(len(distinct))), key=lambda pair: pair[0])
+        self.pairs = sorted(
+            (distinct[index] for index in random.permutation(len(distinct)).tolist()), key=itemgetter(0)
+        )
         self.questions = [question for question, _ in self.pairs]
 
     def options(self, question: str, truth: str, count: int) -> list[str]:
@@ -74,11 +77,12 @@ class _AnswerPool:
         nearby = self.pairs[max(0, centre - NEIGHBOURS // 2) : centre + NEIGHBOURS // 2]
         asked = set(question.split())
 
-        def overlap(pair: tuple[str, str]) -> float:
-            other = set(pair[0].split())
-            return len(asked & other) / max(1, len(asked | other))
+        def overlap(other: set[str]) -> float:
+            shared = len(asked & other)
+            return shared / max(1, len(asked) + len(other) - shared)
 
-        return [answer for _, answer in sorted(nearby, key=overlap, reverse=True)]
+        overlaps = {other: overlap(set(other.split())) for other in {other for other, _ in nearby}}
+        return [answer for _, answer in sorted(nearby, key=lambda pair: overlaps[pair[0]], reverse=True)]
 
 
 def _extend(chosen: dict[str, None], answers: Iterable[str], limit: int) -> None:

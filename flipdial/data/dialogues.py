@@ -1,6 +1,8 @@
 """One split's dialogues in memory, and as Parquet."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +10,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flipdial.data.columns import from_lists, to_lists
+from flipdial.data.text import normalise
 
 ABSENT = -1
+
+
+def by_round(dialogues: Sequence[Sequence[tuple[int, int]]]) -> np.ndarray:
+    """Each round's question and answer as (dialogues, rounds, 2), with ABSENT after a dialogue's end."""
+    rounds = np.array([len(dialogue) for dialogue in dialogues])
+    table = np.full((len(rounds), rounds.max(), 2), ABSENT, dtype=np.int32)
+    numbers = np.fromiter(chain.from_iterable(chain.from_iterable(dialogues)), np.int32)
+    table[np.arange(rounds.max()) < rounds[:, None]] = numbers.reshape(-1, 2)
+    return table
 
 
 @dataclass(frozen=True)
@@ -19,12 +31,16 @@ class Sentences:
     texts: list[str]
     words: list[str]
 
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> "Sentences":
+        return cls(list(texts), [normalise(text) for text in texts])
+
     def used_by(self, *indices: np.ndarray) -> tuple["Sentences", list[np.ndarray]]:
         """Only the sentences that the index arrays name, and the arrays renumbered to match."""
-        used = np.unique(np.concatenate([array[array != ABSENT] for array in indices]))
+        used = np.flatnonzero(np.bincount(np.concatenate([array[array != ABSENT] for array in indices])))
         renumbered = np.full(len(self.texts) + 1, ABSENT, dtype=np.int32)  # ABSENT reads the spare last cell
         renumbered[used] = np.arange(len(used))
-        kept = Sentences([self.texts[index] for index in used], [self.words[index] for index in used])
+        kept = Sentences(*([column[index] for index in used.tolist()] for column in (self.texts, self.words)))
         return kept, [renumbered[array] for array in indices]
 
     def save(self, path: Path) -> None:
@@ -49,6 +65,20 @@ class Dialogues:
     questions: np.ndarray
     answers: np.ndarray
 
+    @classmethod
+    def of(
+        cls, image_ids: Sequence[int], captions: Sequence[str], rounds: Sequence[Sequence[tuple[str, str | None]]]
+    ) -> "Dialogues":
+        """rounds: each dialogue's questions and answers. An answer that is None has not been given yet."""
+        numbers: dict[str, int] = {}
+
+        def number(text: str | None) -> int:
+            return ABSENT if text is None else numbers.setdefault(text, len(numbers))
+
+        table = by_round([[(number(question), number(answer)) for question, answer in own] for own in rounds])
+        captioned = np.array([number(caption) for caption in captions], dtype=np.int32)
+        return cls(Sentences.of(list(numbers)), np.array(image_ids), captioned, table[..., 0], table[..., 1])
+
     def __len__(self) -> int:
         return len(self.image_ids)
 
@@ -60,6 +90,10 @@ class Dialogues:
     def words_of(self, indices: np.ndarray) -> list[str]:
         """The tokenised sentences at `indices`, row by row, leaving out the absent ones."""
         return [self.sentences.words[index] for index in indices[indices != ABSENT].tolist()]
+
+    def texts_of(self, indices: np.ndarray) -> list[str]:
+        """The same, as they were written."""
+        return [self.sentences.texts[index] for index in indices[indices != ABSENT].tolist()]
 
     def pairs(self) -> list[tuple[int, int]]:
         """The question and answer of every answered round."""

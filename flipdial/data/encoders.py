@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
-from torchvision import transforms
 
-from flipdial.data.images import open_image
+from flipdial.data.images import Photo, open_image
 from flipdial.errors import UserError
+from flipdial.precision import lowered
 from flipdial.settings import FeatureSettings
-from flipdial.storage import Location
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CPU_BATCH, GPU_BATCH = 32, 128
@@ -93,33 +92,34 @@ class ImageEncoder:
                 "`hf download` on a machine that can, and point HF_HOME at a copy of that cache."
             ) from None
         self.network = network.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.prepare = transforms.Compose(
-            [
-                transforms.Resize(settings.image_size),
-                transforms.CenterCrop(settings.image_size),
-                transforms.ToTensor(),
-                transforms.Normalize(*self.pretrained.mean_and_deviation),
-            ]
-        )
+        self.side = settings.image_size
+        self._mean, self._deviation = 255 * torch.tensor(self.pretrained.mean_and_deviation, device=device)
 
-    def batches(self, images: Sequence[str | Location | Image.Image]) -> Iterator[np.ndarray]:
+    def pixels(self, image: Photo) -> np.ndarray:
+        """The central square, scaled: (side, side, 3) bytes. Cut out first, so that no shape of picture is costly."""
+        return np.asarray(ImageOps.fit(open_image(image), (self.side, self.side), Image.Resampling.BILINEAR))
+
+    def batches(self, images: Sequence[Photo]) -> Iterator[np.ndarray]:
         """The images' features, (images, size), a batch at a time. The next batch is decoded meanwhile."""
         size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
-        local = all(isinstance(image, str | Path | Image.Image) for image in images)
+        local = all(isinstance(image, str | Path | bytes | Image.Image) for image in images)
         with ThreadPoolExecutor(torch.get_num_threads() if local else DOWNLOADS) as pool:
 
-            def decode(start: int) -> Iterator[Tensor]:
-                return pool.map(lambda image: self.prepare(open_image(image)), images[start : start + size])
+            def decode(start: int) -> Iterator[np.ndarray]:
+                return pool.map(self.pixels, images[start : start + size])
 
             upcoming = decode(0)
             for start in range(size, len(images) + size, size):
                 prepared, upcoming = list(upcoming), decode(start)
-                yield self._encode(torch.stack(prepared))
+                yield self.encode(np.stack(prepared))
 
-    def __call__(self, images: Sequence[str | Location | Image.Image]) -> np.ndarray:
+    def __call__(self, images: Sequence[Photo]) -> np.ndarray:
         return np.concatenate(list(self.batches(images)))
 
     @torch.inference_mode()
-    def _encode(self, pixels: Tensor) -> np.ndarray:
-        features = self.pretrained.embed(self.network, pixels.to(self.device, memory_format=torch.channels_last))
-        return nn.functional.normalize(features, dim=1).cpu().numpy()
+    def encode(self, pixels: np.ndarray) -> np.ndarray:
+        """pixels: (images, side, side, 3). They go to the device as bytes, and are channels-last as they come."""
+        scaled = (torch.from_numpy(pixels).to(self.device) - self._mean) / self._deviation
+        with lowered(self.device):
+            features = self.pretrained.embed(self.network, scaled.permute(0, 3, 1, 2))
+        return nn.functional.normalize(features.float(), dim=1).cpu().numpy()

@@ -2,18 +2,21 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from flipdial.data import own
 from flipdial.errors import UserError
 from flipdial.storage import Location, explaining_failures, listing, matching
 
 CACHE = "CACHEDIR.TAG"
-PRECOMPUTED = "features.parquet"
-IMAGE_NAME = re.compile(r"(?!\.).*?(\d+)\.(?:jpe?g|png)", re.IGNORECASE)
+SPLITS = ("train", "val", "test")
+PRECOMPUTED = ("features.parquet", "*.h5", "*.hdf5")
+IMAGE_NAME = re.compile(r"(?!\.).*?(\d+)\.(?:jpe?g|png|webp)", re.IGNORECASE)
 IMAGE_ID = re.compile(rb'"image_id"\s*:\s*"?(\d+)[\s",.}]')
 
 
@@ -28,12 +31,16 @@ class DataFolder:
             raise UserError(f"{self.path}: no such folder. --data takes the folder that holds the dialogue files.")
 
     def find_dialogues(self, split: str) -> Location | None:
-        return self._only(f"visdial_*_{split}.json")
+        return self._only(f"visdial_*_{split}.json", split + own.SUFFIX)
 
     def dialogues(self, split: str) -> Location:
         if found := self.find_dialogues(split):
             return found
-        raise UserError(f"{self.path}: there is no visdial_1.0_{split}.json (or visdial_0.9_{split}.json) here.")
+        raise UserError(f"{self.path}: there is no {split}.jsonl or visdial_1.0_{split}.json here.")
+
+    def own_files(self) -> dict[str, Location]:
+        """The splits that are in JSON Lines."""
+        return {split: file for split in SPLITS if (file := self._only(split + own.SUFFIX))}
 
     def games(self) -> dict[str, Location]:
         """GuessWhat?!'s file for each split, packed or not. `valid` may be missing."""
@@ -48,23 +55,41 @@ class DataFolder:
     def dense_annotations(self, split: str) -> Location | None:
         return self._only(f"visdial_*_{split}_dense_annotations.json")
 
-    def has_precomputed_features(self) -> bool:
-        return (self.path / PRECOMPUTED).exists()
+    def find_features(self) -> list[Location]:
+        """Precomputed features, which other code bases keep in one file for each split."""
+        return self._matching(*PRECOMPUTED)
 
-    def precomputed_features(self) -> Location:
-        if not self.has_precomputed_features():
-            raise UserError(f"{self.path}: there is no {PRECOMPUTED} here, and the model was trained on such features.")
-        return self.path / PRECOMPUTED
+    def features(self) -> list[Location]:
+        if found := self.find_features():
+            return found
+        raise UserError(f"{self.path}: there is no features.parquet or .h5 file, and the model takes such features.")
+
+    def image_ids(self, *splits: str) -> dict[Location, list[int]]:
+        return {file: image_ids_in(file) for file in map(self.dialogues, splits)}
+
+    def image_name(self, image_id: int) -> str:
+        """What the user calls it."""
+        return self._paths.get(image_id, str(image_id)) or "(none named)"
 
     def images(self, wanted: set[int]) -> dict[int, Location]:
-        """Those of the wanted images that lie anywhere under the folder. A name's trailing digits are its id."""
-        found: dict[int, Location] = {}
-        for parent, names in self._walk():
-            for name in sorted(names):
-                if (match := IMAGE_NAME.fullmatch(name)) and (image_id := int(match[1])) in wanted:
-                    first = found.setdefault(image_id, path := parent / name)
-                    if first is not path and first.read_bytes() != path.read_bytes():
-                        raise UserError(f"{first} and {path} differ, but both have the id {image_id}. Keep one.")
+        """Those of the wanted images that are there: at the path that a dialogue gives, or else by their id."""
+        paths, files = self._paths, cache(self._files_in)
+        found = self._numbered({each for each in wanted if each not in paths or paths[each].isdecimal()})
+        for image_id in wanted & paths.keys():
+            parent, name = os.path.split(paths[image_id])
+            if match := files(parent).get(name) or files(parent).get(_folded(name)):
+                found[image_id] = self.path / parent / match
+        return found
+
+    def images_for(self, image_ids: dict[Location, list[int]]) -> dict[int, Location]:
+        """The image of every dialogue, given the ids that each dialogue file names."""
+        found = self.images({image_id for ids in image_ids.values() for image_id in ids})
+        for file, ids in image_ids.items():
+            if missing := [image_id for image_id in ids if image_id not in found]:
+                raise UserError(
+                    f"{file}: no image found for {len(missing)} of {len(ids)} dialogues under {self.path} "
+                    f"(first: {', '.join(map(self.image_name, missing[:3]))}). Add them, or pass --no-image."
+                )
         return found
 
     def stamp(self, image: Location) -> str:
@@ -78,24 +103,33 @@ class DataFolder:
             raise UserError(f"{image}: cannot be read as an image: {error.strerror}") from None
         return f"{os.path.abspath(image)}:{status.st_size}:{status.st_mtime_ns}"
 
-    def images_for(self, image_ids: dict[Location, list[int]]) -> dict[int, Location]:
-        """The image of every dialogue, given the ids that each dialogue file names."""
-        found = self.images({image_id for ids in image_ids.values() for image_id in ids})
-        for file, ids in image_ids.items():
-            if missing := [image_id for image_id in ids if image_id not in found]:
-                raise UserError(
-                    f"{file}: no image found for {len(missing)} of {len(ids)} dialogues under {self.path} "
-                    f"(first: {', '.join(map(str, missing[:3]))}). Add them, or pass --no-image."
-                )
+    @cached_property
+    def _paths(self) -> dict[int, str]:
+        return dict(named for file in self.own_files().values() for named in own.images_named(file))
+
+    def _files_in(self, parent: str) -> dict[str, str]:
+        """Their names, also as Windows and macOS match them: whatever the case, and however accents are composed."""
+        if isinstance(self.path, Path):
+            names = sorted(next(os.walk(self.path / parent), ("", [], []))[2])
+        else:
+            names = self._by_folder.get(PurePosixPath(parent), [])
+        return {_folded(name): name for name in names} | {name: name for name in names}
+
+    def _numbered(self, wanted: set[int]) -> dict[int, Location]:
+        """Images anywhere under the folder. A name's trailing digits are its id."""
+        found: dict[int, Location] = {}
+        for parent, names in self._walk() if wanted else ():
+            for name in sorted(names):
+                if (match := IMAGE_NAME.fullmatch(name)) and (image_id := int(match[1])) in wanted:
+                    first = found.setdefault(image_id, path := parent / name)
+                    if first is not path and first.read_bytes() != path.read_bytes():
+                        raise UserError(f"{first} and {path} differ, but both have the id {image_id}. Keep one.")
         return found
 
     def _walk(self) -> Iterator[tuple[Location, list[str]]]:
         """Each folder with its files' names, but for hidden folders and caches."""
         if not isinstance(self.path, Path):
-            by_folder: dict[PurePosixPath, list[str]] = {}
-            for file in map(PurePosixPath, sorted(self._objects)):
-                by_folder.setdefault(file.parent, []).append(file.name)
-            for folder, names in by_folder.items():
+            for folder, names in self._by_folder.items():
                 ancestors = (folder, *folder.parents)
                 if not any(each.name.startswith(".") or str(each / CACHE) in self._objects for each in ancestors):
                     yield self.path.joinpath(*folder.parts), names
@@ -115,13 +149,29 @@ class DataFolder:
         assert not isinstance(self.path, Path)
         return listing(self.path)
 
-    def _only(self, pattern: str) -> Location | None:
-        matches = matching(self.path, pattern)
+    @cached_property
+    def _by_folder(self) -> dict[PurePosixPath, list[str]]:
+        names: dict[PurePosixPath, list[str]] = {}
+        for file in map(PurePosixPath, sorted(self._objects)):
+            names.setdefault(file.parent, []).append(file.name)
+        return names
+
+    def _matching(self, *patterns: str) -> list[Location]:
+        return [file for pattern in patterns for file in matching(self.path, pattern) if not file.name.startswith(".")]
+
+    def _only(self, *patterns: str) -> Location | None:
+        matches = self._matching(*patterns)
         if len(matches) > 1:
-            raise UserError(f"{self.path} holds both {matches[0].name} and {matches[1].name}. Keep one version here.")
+            raise UserError(f"{self.path} holds both {matches[0].name} and {matches[1].name}. Keep one of them here.")
         return matches[0] if matches else None
 
 
-def image_ids_in(dialogue_file: bytes) -> list[int]:
-    """The images that a dialogue file names, found without the cost of parsing it."""
-    return [int(digits) for digits in IMAGE_ID.findall(dialogue_file)]
+def image_ids_in(dialogues: Location) -> list[int]:
+    """The image of each dialogue in a file. VisDial's are found without the cost of parsing it."""
+    if dialogues.suffix == own.SUFFIX:
+        return [image_id for image_id, _ in own.images_named(dialogues)]
+    return [int(digits) for digits in IMAGE_ID.findall(dialogues.read_bytes())]
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()

@@ -1,9 +1,5 @@
 """GuessWhat?! games: reading both published layouts with every record checked, and keeping them as Parquet."""
 
-import gzip
-import json
-import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from flipdial.data.records import RecordError, field, identifier, located, numbers
+from flipdial.data.records import field, identifier, json_lines, located, numbers
 from flipdial.data.text import normalise
-from flipdial.errors import UserError
+from flipdial.errors import RecordError, UserError
 from flipdial.storage import Location
 
 ANSWERS = ("yes", "no", "n/a")
@@ -34,12 +30,9 @@ class PlayedGame:
 
 def read_games(file: Location) -> list[PlayedGame]:
     games = []
-    for number, line in _lines(file):
-        with located(f"{file}: line {number}"):
-            try:
-                games.append(_game(json.loads(line)))
-            except ValueError as error:
-                raise RecordError(f"not valid JSON: {error}") from None
+    for place, record in json_lines(file):
+        with located(place):
+            games.append(_game(record))
     if not games:
         raise UserError(f"{file}: there are no games")
     return games
@@ -61,15 +54,6 @@ def convert(out: Path, files: dict[str, Location]) -> None:
 
 def load_games(folder: Path, split: str) -> list[PlayedGame]:
     return [PlayedGame(**row) for row in pq.read_table(folder / f"{split}.parquet").to_pylist()]
-
-
-def _lines(file: Location) -> Iterator[tuple[int, bytes]]:
-    try:
-        with file.open("rb") as content:
-            lines = gzip.GzipFile(fileobj=content) if file.suffix == ".gz" else content
-            yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{file}: cannot be unpacked: {error}") from None
 
 
 def _game(record: Any) -> PlayedGame:

@@ -1,15 +1,15 @@
 """Extracted features, kept in shards so that only new or changed images are ever encoded."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from flipdial.data.features import FILE, features_table, write_table
+from flipdial.data.columns import from_lists, to_lists
+from flipdial.data.features import write_features
 from flipdial.storage import Location, make_folder, matching, remove, replacing
 
 # Enough shards to share out, each a whole number of batches and quick to do again.
@@ -43,15 +43,23 @@ class Shards:
 
     def add(self, stamps: list[str], features: np.ndarray) -> None:
         with replacing(self.file_for(stamps)) as draft:
-            write_table(features_table("stamp", stamps, features), draft)
+            table = pa.table({"stamp": stamps, "features": to_lists(features.astype(np.float32, copy=False))})
+            pq.write_table(table, draft, use_dictionary=False)
 
     def gather(self, stamps: dict[int, str], out: Path) -> None:
         """Write the features stage's result for the images with these ids and stamps."""
-        table = pa.concat_tables(_read(shard) for shard in self._files())
-        rows = pc.index_in(pa.array(list(stamps.values())), table["stamp"])
-        if rows.null_count:
-            raise FileNotFoundError(f"the features of {rows.null_count} images were removed meanwhile. Run this again.")
-        write_table(pa.table({"image_id": list(stamps), "features": table["features"].take(rows)}), out / FILE)
+        waiting: dict[str, list[int]] = {}
+        for image_id, stamp in stamps.items():
+            waiting.setdefault(stamp, []).append(image_id)
+
+        def rows() -> Iterator[tuple[int, np.ndarray]]:
+            for table in map(_read, self._files()):
+                for stamp, features in zip(table["stamp"].to_pylist(), from_lists(table["features"]), strict=True):
+                    yield from ((image_id, features) for image_id in waiting.pop(stamp, []))
+
+        write_features(rows(), len(stamps), out)
+        if waiting:
+            raise FileNotFoundError(f"the features of {len(waiting)} images were removed meanwhile. Run this again.")
 
     def _files(self) -> list[Location]:
         return matching(self.folder, "*.parquet")

@@ -1,30 +1,52 @@
-"""Sentences to words, as FlipDial's appendix E describes."""
+"""Sentences to words, as FlipDial's appendix E describes, in any script."""
 
 import re
 import unicodedata
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import pairwise
 
-APOSTROPHES = re.compile("['\u2018\u2019\u02bc`\u00b4]")
+APOSTROPHES = re.compile("['\u2018\u2019\u02bc`\u00b4\uff07]")
 NUMBER = re.compile(r"([0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(\.[0-9]+)?(?:(st|nd|rd|th|s)\b)?")
+PUNCTUATED_NUMBER = re.compile(r"([0-9]+(?:[.,:][0-9]+)+)")
+PLAIN = re.compile("[a-z ]*")
 LONGEST_SPELLED_NUMBER = 12
+# Scripts that put no spaces between words. Each of their characters counts as a word.
+UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 
 
-class _Separators(dict[int, int]):
+@cache
+def _is_unspaced(character: str) -> bool:
+    return unicodedata.name(character, "").startswith(UNSPACED)
+
+
+class _Separators(dict[int, str]):
     """For `str.translate`: keeps letters, their marks and digits in any script, and blanks the rest."""
 
-    def __missing__(self, code: int) -> int:
-        self[code] = code if unicodedata.category(chr(code))[0] in "LMN" else ord(" ")
+    def __missing__(self, code: int) -> str:
+        kept = chr(code) if unicodedata.category(chr(code))[0] in "LMN" else " "
+        self[code] = f" {kept} " if _is_unspaced(kept) else kept
         return self[code]
 
 
 _SEPARATORS = _Separators()
 
 
-def normalise(text: str) -> str:
-    """Lower-case words joined by single spaces, with numbers spelled out and no punctuation."""
-    text = unicodedata.normalize("NFKC", APOSTROPHES.sub("", text)).lower()
-    text = NUMBER.sub(lambda number: f" {_spell(*number.groups())} ", text)
-    return " ".join(text.translate(_SEPARATORS).split())
+def normalise(text: str, spell_numbers: bool = True) -> str:
+    """Lower-case words joined by single spaces, with no punctuation. Numbers are spelled out in English, or kept."""
+    if not PLAIN.fullmatch(text):  # most of VisDial is
+        text = unicodedata.normalize("NFKC", APOSTROPHES.sub("", text)).lower()
+        if spell_numbers:
+            text = NUMBER.sub(lambda number: f" {_spell(*number.groups())} ", text).translate(_SEPARATORS)
+        else:
+            parts = enumerate(PUNCTUATED_NUMBER.split(text))
+            text = " ".join(part if place % 2 else part.translate(_SEPARATORS) for place, part in parts)
+    return " ".join(text.split())
+
+
+def written(words: list[str]) -> str:
+    """Words as a sentence, with spaces where their script has them."""
+    later = (" " * (not (_is_unspaced(a[-1]) and _is_unspaced(b[0]))) + b for a, b in pairwise(words))
+    return "".join([*words[:1], *later])
 
 
 @lru_cache(maxsize=4096)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flipdial.data.columns import from_lists, to_lists
+from flipdial.data.text import normalise
 
 
 class WordVectors:
@@ -32,6 +33,18 @@ class WordVectors:
         """Sentence vectors of length 1 (or 0), whose dot products are cosines."""
         means = self.of_sentences(sentences)
         return np.asarray(means / np.linalg.norm(means, axis=1, keepdims=True).clip(min=1e-12))
+
+    def of_words(self, vocabulary: Sequence[str]) -> np.ndarray:
+        """As `of_sentences`, for a vocabulary that may keep numbers as digits."""
+        return self.of_sentences([normalise(word) if word[0].isdigit() else word for word in vocabulary])
+
+    def extended(self, other: "WordVectors") -> "WordVectors":
+        """With the other's vectors for the words that are new, brought to the size and the scale of these."""
+        new = [word for word in other.words if word not in self._rows]
+        size = self.vectors.shape[1]
+        added = np.pad(other.of_sentences(new), ((0, 0), (0, size)))[:, :size]
+        added *= self.vectors.std() / max(1e-8, other.vectors.std())
+        return WordVectors([*self.words, *new], np.concatenate([self.vectors, added]), self.source)
 
     def save(self, folder: Path) -> None:
         table = pa.table({"word": self.words, "vector": to_lists(self.vectors)}, metadata={"source": self.source})

@@ -1,20 +1,28 @@
 """Reading VisDial's dialogue files and dense annotations, with every record checked."""
 
+import json
+import re
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from flipdial.data.dialogues import ABSENT, Candidates, Dialogues, Sentences
-from flipdial.data.records import RecordError, field, identifier, located, numbers, whole_number
-from flipdial.data.text import normalise
-from flipdial.errors import UserError
+from flipdial.data.dialogues import ABSENT, Candidates, Dialogues, Sentences, by_round
+from flipdial.data.records import field, identifier, located, numbers, whole_number
+from flipdial.errors import RecordError, UserError
 from flipdial.files import read_json
+from flipdial.limits import check_rounds, checked_text
 from flipdial.storage import Location
 
+OPTIONS = re.compile(rb'"answer_options"\s*:\s*\[[^\]]*\]')
 
-def read_dialogues(path: Location, with_candidates: bool = True) -> tuple[Dialogues, Candidates | None]:
-    """A split's dialogues, and its candidates if it has any and they are wanted."""
-    document = read_json(path, None if with_candidates else _drop_options)
+
+def read_dialogues(
+    path: Location, with_candidates: bool = True, images: set[int] | None = None
+) -> tuple[Dialogues, Candidates | None]:
+    """A split's dialogues, or those about `images`, and their candidates if they have any and those are wanted."""
+    parse = partial(json.loads, object_hook=partial(_without_options_unless, images) if images else None)
+    document = read_json(path, parse if with_candidates else _parse_without_options)
     with located(str(path)):
         data = field(document, "data", dict)
         questions, answers, records = _texts(data, "questions"), _texts(data, "answers"), field(data, "dialogs", list)
@@ -25,8 +33,9 @@ def read_dialogues(path: Location, with_candidates: bool = True) -> tuple[Dialog
     for number, record in enumerate(records):
         with located(f"{path}: dialog {number}"):
             image_id = identifier(record, "image_id")
-        with located(f"{path}: dialog {number} (image {image_id})"):
-            reader.add(image_id, record)
+        if images is None or image_id in images:
+            with located(f"{path}: dialog {number} (image {image_id})"):
+                reader.add(image_id, record)
     return reader.finish()
 
 
@@ -64,18 +73,22 @@ def rows_by_round(dialogues: Dialogues, candidates: Candidates) -> dict[tuple[in
     return rows
 
 
-def _drop_options(record: dict[str, Any]) -> dict[str, Any]:
-    # The options are nine tenths of the train file, and training never reads them.
-    record.pop("answer_options", None)
-    return record
+def _parse_without_options(content: bytes) -> Any:
+    """The options are nine tenths of the train file, and training never reads them."""
+    try:
+        return json.loads(OPTIONS.sub(b'"answer_options":null', content))
+    except json.JSONDecodeError:
+        return json.loads(content)  # fails too, but at the place that it has in the file
+
+
+def _without_options_unless(images: set[int], record: dict[str, Any]) -> dict[str, Any]:
+    """Frees the other dialogues while the file is being parsed."""
+    unwanted = type(record.get("image_id")) is int and record["image_id"] not in images
+    return {"image_id": record["image_id"]} if unwanted else record
 
 
 def _texts(data: dict[str, Any], key: str) -> list[str]:
-    texts: list[str] = field(data, key, list)
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise RecordError(f"{key}[{index}] is {text!r}, which is not text")
-    return texts
+    return [checked_text(text, f"{key}[{index}]") for index, text in enumerate(field(data, key, list))]
 
 
 class _Reader:
@@ -92,8 +105,7 @@ class _Reader:
 
     def add(self, image_id: int, record: dict[str, Any]) -> None:
         turns = field(record, "dialog", list)
-        if not turns:
-            raise RecordError("it has no rounds")
+        check_rounds(len(turns))
         rounds = []
         for index, turn in enumerate(turns):
             try:
@@ -102,14 +114,14 @@ class _Reader:
                 raise RecordError(str(error), within=f"round {index + 1}") from None
         self.image_ids.append(image_id)
         self.captions.append(len(self.texts))
-        self.texts.append("" if record.get("caption") is None else field(record, "caption", str))
+        self.texts.append("" if record.get("caption") is None else checked_text(record["caption"], "caption"))
         self.rounds.append(rounds)
 
     def _round(self, turn: Any, index: int, last: bool) -> tuple[int, int]:
         question = self.answer_count + _index(turn, "question", self.question_count, "questions")
         # The test split withholds each dialogue's last answer.
         answer = ABSENT if last and "answer" not in turn else _index(turn, "answer", self.answer_count, "answers")
-        if "answer_options" in turn:
+        if turn.get("answer_options") is not None:
             options = self._options(turn)
             self.ranked.append((len(self.rounds), index, _truth(turn, options, answer, self.texts)))
             self.options.append(options)
@@ -125,10 +137,8 @@ class _Reader:
         return options.astype(np.int32)
 
     def finish(self) -> tuple[Dialogues, Candidates | None]:
-        sentences = Sentences(self.texts, [normalise(text) for text in self.texts])
-        table = np.full((len(self.rounds), max(map(len, self.rounds)), 2), ABSENT, dtype=np.int32)
-        for row, rounds in zip(table, self.rounds, strict=True):
-            row[: len(rounds)] = rounds
+        sentences = Sentences.of(self.texts)
+        table = by_round(self.rounds)
         spoken, indices = sentences.used_by(np.array(self.captions), table[..., 0], table[..., 1])
         dialogues = Dialogues(spoken, np.array(self.image_ids), *indices)
         if not self.options:

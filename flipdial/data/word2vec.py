@@ -11,6 +11,8 @@ from flipdial.data.vectors import WordVectors
 from flipdial.errors import UserError
 from flipdial.settings import Word2VecSettings
 
+ENOUGH_WORDS = 10_000_000  # over all epochs; a large text needs fewer of them
+
 
 def provide_vectors(tokens: Path, settings: Word2VecSettings) -> WordVectors:
     if not settings.file:
@@ -24,11 +26,12 @@ def train_vectors(train: Dialogues, settings: Word2VecSettings) -> WordVectors:
     words = [sentence.split() for sentence in train.sentences.words]
     # A round is one text: "yes" alone has no neighbours to learn from.
     texts = [words[question] + words[answer] for question, answer in train.pairs()]
-    texts += [words[caption] for caption in train.captions]
+    texts += [words[caption] for caption in train.captions.tolist()]
     if not any(texts):
         raise UserError("the training dialogues hold no words")
+    epochs = max(1, min(settings.epochs, ENOUGH_WORDS // sum(map(len, texts))))
     # One worker, because gensim's threads race and the vectors would differ from run to run.
-    trained = Word2Vec(texts, vector_size=settings.size, epochs=settings.epochs, min_count=1, workers=1, seed=0).wv
+    trained = Word2Vec(texts, vector_size=settings.size, epochs=epochs, min_count=1, workers=1, seed=0).wv
     return WordVectors(trained.index_to_key, trained.vectors, "trained on this data's training text")
 
 

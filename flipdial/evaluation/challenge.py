@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from flipdial.data.features import adopt_precomputed, load_features
+from flipdial.data.features import load_features
 from flipdial.data.folder import DataFolder
+from flipdial.data.precomputed import adopt_precomputed
 from flipdial.errors import UserError
 from flipdial.evaluation.generation import generate
 from flipdial.evaluation.protocols import PROTOCOLS
@@ -54,11 +55,11 @@ def rank_split(
 def _features(card: ModelCard, folder: DataFolder, split: str, image_ids: np.ndarray, progress: Progress) -> np.ndarray:
     wanted: dict[Location, list[int]] = {folder.dialogues(split): image_ids.tolist()}
     if not card.recipe.model.image:
-        return load_features(None, image_ids)
+        return load_features(None, image_ids)[:]
     if card.precomputed_features:
         with TemporaryDirectory() as checked:
-            adopt_precomputed(folder.precomputed_features(), wanted, Path(checked))
-            return load_features(Path(checked), image_ids)
+            adopt_precomputed(folder, wanted, Path(checked))
+            return load_features(Path(checked), image_ids)[:]
 
     from flipdial.data.encoders import ImageEncoder
 

@@ -44,6 +44,6 @@ def shuffle_effects(
     entries[..., QUESTION][asked] = entries[..., QUESTION][asked][random.permutation(int(asked.sum()))]
     if model.settings.image:
         shuffled["images"] = copy(corpus)
-        shuffled["images"].features = corpus.features[random.permutation(len(corpus))]
+        shuffled["images"].features = corpus.images(random.permutation(len(corpus)))
     intact = likelihood(corpus)
     return {name: intact - likelihood(data) for name, data in shuffled.items()}

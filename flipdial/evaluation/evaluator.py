@@ -1,7 +1,7 @@
 """Measuring one model on some of a split's dialogues: every protocol that it supports, the checks, and examples."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,7 @@ class Evaluator:
         scores: dict[str, np.ndarray] = {}
         measured: dict[str, Measured] = {}
         examples: dict[str, list[Any]] = {}
+        similarity = cache(lambda: Similarity(candidates, self.vectors))
 
         def step(count: int) -> None:
             advance(count / (len(self.protocols) - ("calibrated" in self.protocols)))
@@ -59,7 +60,7 @@ class Evaluator:
             if family == "two-way" or not len(candidates):
                 continue
             if family == "w2v":
-                scores[name] = Similarity(candidates, self.vectors).scores(written.answers_for(candidates))
+                scores[name] = similarity().scores(written.answers_for(candidates))
             elif name == "calibrated":
                 scores[name] = calibrated(self.model, candidates, scores["likelihood"])
             else:

@@ -7,9 +7,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from flipdial.data.images import open_image
+from flipdial.data.images import Photo, open_image
 from flipdial.evaluation.page import data_uri
-from flipdial.storage import Location
 
 THUMBNAIL = (360, 360)
 # Okabe and Ito's colours, which stay distinct for colour-blind readers.
@@ -45,8 +44,8 @@ def line_chart(
     return data_uri("image/svg+xml", svg.getvalue())
 
 
-def thumbnail(path: Location, size: tuple[int, int] = THUMBNAIL) -> str:
-    image = open_image(path)
+def thumbnail(photo: Photo, size: tuple[int, int] = THUMBNAIL) -> str:
+    image = open_image(photo)
     image.thumbnail(size)
     image.save(jpeg := io.BytesIO(), "JPEG", quality=85)
     return data_uri("image/jpeg", jpeg.getvalue())

@@ -57,8 +57,8 @@ def fit_calibration(model: DialogueModel, dev: Corpus) -> None:
 
     The candidates are dev's own answers: among training answers, the bigram model would give the true one away.
     """
-    candidates = build_candidates(dev.dialogues, dev.dialogues, seed=0)
-    candidates = candidates.select(np.arange(len(candidates)) < CALIBRATION_ROUNDS)
+    enough = np.arange(len(dev))[: 1 + np.searchsorted(dev.rounds.cumsum(), CALIBRATION_ROUNDS)]
+    candidates = build_candidates(dev.dialogues.select(enough), dev.dialogues, seed=0)
     likelihood, common = (
         likelihood_scores(model, dev, candidates, "likelihood", Sampling()),
         _commonness(model, candidates),

@@ -1,5 +1,6 @@
 """The report stage: one self-contained page. `report.html.j2` holds its words and layout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ class ReportSources:
     vectors: Path
     models: dict[str, Path]
     evaluations: dict[str, Path]
+    summary: Sequence[str] = ()
 
 
 def write_report(sources: ReportSources, file: Path) -> None:
@@ -50,6 +52,7 @@ def write_report(sources: ReportSources, file: Path) -> None:
         "evaluation/report.html.j2",
         title=sources.title,
         split=sources.split,
+        summary=sources.summary,
         dialogues=len(split),
         candidates=candidates,
         vectors=WordVectors.load(sources.vectors).source,
@@ -111,10 +114,11 @@ def _by_round(reciprocal_ranks: dict[str, np.ndarray], candidates: Candidates) -
 
 def _examples(data: Location, split: Dialogues, count: int) -> list[dict[str, Any]]:
     texts, image_ids = split.sentences.texts, split.image_ids[:count].tolist()
-    images = DataFolder(data).images(set(image_ids))
+    folder = DataFolder(data)
+    images = folder.images(set(image_ids))
     return [
         {
-            "image_id": image_id,
+            "name": folder.image_name(image_id),
             "picture": thumbnail(images[image_id]) if image_id in images else None,
             "caption": texts[split.captions[row]],
             "rounds": [

@@ -6,7 +6,7 @@ from typing import Any
 from flipdial.evaluation.protocols import PROTOCOLS
 from flipdial.files import read_json
 
-EVALUATION, RECIPROCAL_RANKS = "evaluation.json", "reciprocal_ranks.npy"
+EVALUATION, RECIPROCAL_RANKS, SUMMARY = "evaluation.json", "reciprocal_ranks.npy", "summary.json"
 
 Row = dict[str, Any]
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from flipdial.data.dialogues import ABSENT, Candidates, Dialogues
 from flipdial.data.folder import DataFolder
-from flipdial.data.records import RecordError, identifier, located, numbers
+from flipdial.data.records import identifier, located, numbers
 from flipdial.data.splits import read_annotated
 from flipdial.data.visdial import rows_by_round
-from flipdial.errors import UserError
+from flipdial.errors import RecordError, UserError
 from flipdial.evaluation.metrics import ranked, require_numbers, summarise
 from flipdial.evaluation.results import Row
 from flipdial.files import read_json

@@ -10,15 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from flipdial.data.batches import Batch, Corpus, Shape, measure_shape
+from flipdial.data.batches import Batch, Corpus
 from flipdial.data.dialogues import Dialogues, Sentences
+from flipdial.data.features import Features
+from flipdial.data.shape import Shape
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.errors import UserError
 from flipdial.models.calibration import Calibration
 from flipdial.models.gaussian import Gaussian
-from flipdial.models.whiten import Whiten
-from flipdial.settings import EvaluateSettings, ModelSettings
+from flipdial.models.whiten import Whiten, spread
+from flipdial.settings import EvaluateSettings
 
 # Names the noise of a caption or a whole round, beside that of QUESTION and ANSWER.
 OTHER_NOISE = 2
@@ -112,13 +114,6 @@ class DialogueModel(nn.Module):
         self.settings, self.shape, self.vocabulary, self.vectors = settings, shape, vocabulary, vectors
 
     @classmethod
-    def untrained(
-        cls, settings: ModelSettings, train: Dialogues, features: int, vocabulary: Vocabulary, vectors: WordVectors
-    ) -> "DialogueModel":
-        lengths = np.array([len(words.split()) for words in train.sentences.words])
-        return cls(settings, measure_shape(train, lengths, settings.length, features), vocabulary, vectors)
-
-    @classmethod
     def from_folder(
         cls, settings: Any, shape: Shape, vocabulary: Vocabulary, vectors: WordVectors, folder: Path
     ) -> "DialogueModel":
@@ -133,7 +128,7 @@ class DialogueModel(nn.Module):
         return next(self.parameters()).device
 
     def encode(self, sentences: Sentences, length: int) -> np.ndarray:
-        return self.vocabulary.encode(sentences.words, length)
+        return self.vocabulary.encode(self.vocabulary.tokenised(sentences), length)
 
     def text(self, ids: list[int]) -> str:
         return self.vocabulary.decode(ids)
@@ -142,7 +137,7 @@ class DialogueModel(nn.Module):
         """The text of each sentence in ids, (..., length), in row-major order."""
         return [self.text(row) for row in ids.reshape(-1, ids.shape[-1]).tolist()]
 
-    def corpus(self, dialogues: Dialogues, features: np.ndarray) -> Corpus:
+    def corpus(self, dialogues: Dialogues, features: Features | np.ndarray) -> Corpus:
         if features.shape[1] != self.shape.features:
             raise UserError(
                 f"the model takes {self.shape.features} features an image, but this data has {features.shape[1]}"
@@ -153,7 +148,7 @@ class DialogueModel(nn.Module):
         """Take from the training data whatever is set once, before the first step."""
         for module in self.modules():
             if isinstance(module, Whiten):
-                module.fit(train.features)
+                module.fit(train.images(spread(len(train))))
 
     def pretrained_parameters(self) -> list[nn.Parameter]:
         """Those that learn at `train.pretrained_rate`."""
@@ -161,6 +156,10 @@ class DialogueModel(nn.Module):
 
     def hidden_matrices(self) -> list[nn.Parameter]:
         """Those that Muon may optimise."""
+        return []
+
+    def compilable(self) -> list[nn.Module]:
+        """Parts whose steps do not depend on the values that they are given, so that each compiles whole."""
         return []
 
     def visible_caption(self, batch: Batch) -> Tensor:

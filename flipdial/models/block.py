@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from flipdial.data.batches import ANSWER, QUESTION, Batch, Corpus, Shape
+from flipdial.data.batches import ANSWER, QUESTION, Batch, Corpus
+from flipdial.data.shape import Shape
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.models.base import OTHER_NOISE, Sampling, Written

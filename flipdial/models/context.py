@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from flipdial.models.packing import PrefixTree
+
 ATTENTION = "flipdial"
 SPARE_SLOTS = 32
 
@@ -39,20 +41,21 @@ class Context:
         slots = int(length.max())
         return Context(self.network, length, {name: part[dialogues, :slots] for name, part in self.kept.items()})
 
-    def read(self, embedded: Tensor, real: Tensor, tree: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    def read(self, embedded: Tensor, real: Tensor, tree: PrefixTree | None = None) -> Tensor:
         """The states of the tokens that come next. embedded: (dialogues, tokens, width). real: (dialogues, tokens).
 
-        tree: each token's depth, and which of the others it sees. Without it, a token sees all that come before it.
+        A token sees what has been read, and the tokens before it or, in a tree, its ancestors. A tree is not kept.
         """
         self._real = real
         self._row, self._column = real.nonzero(as_tuple=True)
         start = self.length[self._row]
         self._slot = start + self._column
         self._slots = (int(self.length.max()) if self.kept else 0) + real.shape[1]
-        self._mask = self._visible(tree[1] if tree else None) if self.kept or tree else None
+        self._mask = self._visible() if self.kept and not tree else None
+        self._lineage = self._lineage_in(tree) if tree else None
         output = self.network.base_model(
             inputs_embeds=self._flat(embedded)[None],
-            position_ids=(start + tree[0][real] if tree else self._slot)[None],
+            position_ids=(start + tree.depths[real] if tree else self._slot)[None],
             use_cache=False,
             context=self,
         )
@@ -68,6 +71,9 @@ class Context:
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         """queries, keys, values: (1, heads, real tokens, size). Returns (1, real tokens, heads, size)."""
+        if self._lineage:
+            flat = (part[0].transpose(0, 1) for part in (queries * (scale or queries.shape[3] ** -0.5), keys, values))
+            return self._attend_in_tree(layer, *flat)[None]
         attention = partial(scaled_dot_product_attention, scale=scale, enable_gqa=True)
         if self._mask is None and queries.is_cpu and torch.is_grad_enabled():
             # Training needs no cache, and a CPU is faster at one dialogue at a time than at a padded batch.
@@ -83,16 +89,44 @@ class Context:
         attended = attention(queries, keys, values, self._mask, is_causal=self._mask is None)
         return self._flat(attended.transpose(1, 2))[None]
 
-    def _visible(self, sees: Tensor | None) -> Tensor:
+    def _attend_in_tree(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """All are (nodes, heads, size). A node's few ancestors are listed, where a mask would be mostly empty."""
+        assert self._lineage
+        node, depth, ancestor = self._lineage
+        (nodes, heads, size), shared, slots = queries.shape, keys.shape[1], int(self.length.max())
+        read_keys, read_values = (self.kept[name, layer][:, :slots].transpose(1, 2) for name in ("keys", "values"))
+
+        # Query heads that share their keys are laid end to end: (dialogues, key heads, group × nodes, size).
+        grouped = self._by_dialogue(queries).transpose(1, 2).reshape(len(self.length), shared, -1, size)
+        unread = torch.where(torch.arange(slots, device=node.device) < self.length[:, None], 0.0, -torch.inf)
+        of_read = (grouped @ read_keys.mT).add_(unread[:, None, None])
+        pairs = (
+            queries.index_select(0, node).view(len(node), shared, -1, size) * keys.index_select(0, ancestor)[:, :, None]
+        )
+        of_own = queries.new_full((nodes, heads, int(depth.max()) + 1), -torch.inf)
+        of_own[node, :, depth] = pairs.sum(dim=3).flatten(1)
+
+        def by_node(values: Tensor) -> Tensor:
+            return values.view(len(values), heads, -1, values.shape[3])[self._row, :, self._column]
+
+        # What has been read gets a softmax of its own, and then joins the ancestors' as one score: its log-sum-exp.
+        shares = of_read.softmax(dim=3)
+        read_total = by_node(of_read.amax(dim=3, keepdim=True) - shares.amax(dim=3, keepdim=True).log())
+        of_own = torch.cat([of_own, read_total], dim=2).softmax(dim=2)
+        own = of_own[node, :, depth].view(len(node), shared, -1, 1) * values.index_select(0, ancestor)[:, :, None]
+        return (by_node(shares @ read_values) * of_own[..., -1:]).index_add_(0, node, own.flatten(1, 2))
+
+    def _lineage_in(self, tree: PrefixTree) -> tuple[Tensor, Tensor, Tensor]:
+        """Each pair of a node and an ancestor or itself, counted among the real tokens: node, depth, ancestor."""
+        depths = torch.arange(tree.paths.shape[2], device=self._row.device)
+        node, depth = (depths <= self._flat(tree.depths)[:, None]).nonzero(as_tuple=True)
+        return node, depth, node - self._column[node] + self._flat(tree.paths)[node, depth]
+
+    def _visible(self) -> Tensor:
         """The attention mask, (dialogues, 1, tokens, slots)."""
         tokens, device = self._real.shape[1], self._real.device
         offset = (torch.arange(self._slots, device=device) - self.length[:, None])[:, None]
-        if sees is None:
-            visible = offset <= torch.arange(tokens, device=device)[:, None]
-        else:
-            column = (offset + 1).clamp(0, tokens + 1).expand(-1, tokens, -1)
-            visible = pad(pad(sees, (1, 0), value=True), (0, 1)).gather(2, column)
-        return torch.where(visible[:, None], 0.0, -torch.inf)
+        return torch.where((offset <= torch.arange(tokens, device=device)[:, None])[:, None], 0.0, -torch.inf)
 
     def _flat(self, values: Tensor) -> Tensor:
         return values.flatten(0, 1).index_select(0, self._row * self._real.shape[1] + self._column)

@@ -7,9 +7,10 @@ A prior p(z | y), a posterior q(z | x, y) and a decoder p(x | z, y) share the en
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from flipdial.data.batches import ANSWER, Batch, Shape
+from flipdial.data.batches import ANSWER, Batch
+from flipdial.data.shape import Shape
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.models import maps, vectors
@@ -50,7 +51,7 @@ class Cvae(DialogueModel):
         super().__init__(settings, shape, vocabulary, vectors)
         layout = LAYOUTS[settings.layout]
         self.words = TiedWords(len(vocabulary), settings.embedding, settings.score_padding)
-        fixed = torch.from_numpy(vectors.of_sentences(vocabulary.words))
+        fixed = torch.from_numpy(vectors.of_words(vocabulary.words))
         self.register_buffer("caption_vectors", fixed / fixed.std().clamp(min=1e-8), persistent=False)
 
         self.image = layout.Image(settings, shape) if settings.image else None
@@ -63,6 +64,9 @@ class Cvae(DialogueModel):
         self.posterior_network = layout.Latent(settings, 2)
         self.decoder = layout.Decoder(settings, entries, shape.length)
         self.copy = Copy(settings.embedding) if settings.copy else None
+
+    def compilable(self) -> list[nn.Module]:
+        return [self.image_and_caption, self.prior_network, self.posterior_network, self.decoder]
 
     def condition(self, batch: Batch, counts: Tensor) -> Tensor:
         """y after each count of entries of each dialogue: (dialogues × counts, ...)."""

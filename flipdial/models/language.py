@@ -55,11 +55,11 @@ class NewLanguage:
         self.network, self.vocabulary = LlamaForCausalLM(config), vocabulary
         self.rows = torch.arange(len(vocabulary))
         self.speakable = self.rows != UNKNOWN
-        _start_from_vectors(self.network.get_input_embeddings().weight, vectors.directions(vocabulary.words))
+        _start_from_vectors(self.network.get_input_embeddings().weight, vectors.of_words(vocabulary.words))
         self.markers: list[int] = []
 
     def encode(self, sentences: Sentences, length: int) -> np.ndarray:
-        return self.vocabulary.encode(sentences.words, length)
+        return self.vocabulary.encode(self.vocabulary.tokenised(sentences), length)
 
     def decode(self, ids: list[int]) -> str:
         return self.vocabulary.decode(ids)
@@ -71,7 +71,8 @@ class NewLanguage:
 @torch.no_grad()
 def _start_from_vectors(embedding: torch.Tensor, vectors: np.ndarray) -> None:
     """Add the word vectors' main components, so that words that are alike start out alike."""
-    components, sizes, _ = torch.linalg.svd(torch.from_numpy(vectors - vectors.mean(axis=0)), full_matrices=False)
+    directions = torch.nn.functional.normalize(torch.from_numpy(vectors))
+    components, sizes, _ = torch.linalg.svd(directions - directions.mean(dim=0), full_matrices=False)
     start = (components * sizes.sqrt())[:, : embedding.shape[1]]
     embedding[:, : start.shape[1]] += VECTOR_WEIGHT * embedding.std() * start / start.std().clamp(min=1e-8)
 

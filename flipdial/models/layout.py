@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from flipdial.data.batches import Shape
+from flipdial.data.shape import Shape
 from flipdial.settings import CvaeSettings
 
 Embed = Callable[[Tensor], Tensor]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool1d
 
-from flipdial.data.batches import Shape
+from flipdial.data.shape import Shape
 from flipdial.models.layout import Embed, newest_first
 from flipdial.settings import CvaeSettings
 

@@ -67,34 +67,30 @@ def gist_at_markers(embedded: Tensor, words: Tensor) -> Tensor:
 
 
 class PrefixTree(NamedTuple):
-    """One node for each distinct prefix of a row's options.
+    """One node for each prefix of a row's options.
 
     words, depths: (rows, nodes), a node's last word and how many come before it. real: false after a row's last node.
-    sees: (rows, nodes, nodes), a node's ancestors and itself.
+    paths: (rows, nodes, length), a node's ancestors up to its depth, where it is itself.
     parents: (rows, options, length + 1), the node that predicts each word, or -1 for the empty prefix.
     """
 
     words: Tensor
     depths: Tensor
     real: Tensor
-    sees: Tensor
+    paths: Tensor
     parents: Tensor
 
 
 def prefix_tree(options: Tensor) -> PrefixTree:
-    """options: (rows, options, length)"""
-    _, count, length = options.shape
-    # A prefix's node belongs to the first option that has it.
-    owner = (options[:, :, None] == options[:, None]).cummin(dim=3).values.byte().argmax(dim=2)
-    is_node = ((owner == torch.arange(count, device=options.device)[:, None]) & (options != PAD)).flatten(1)
-    node = (is_node.cumsum(dim=1) - 1).view_as(options).gather(1, owner)
+    """options: (rows, options, length). Neighbours share nodes, so sorted options make the smallest tree."""
+    length = options.shape[2]
+    differs = pad(options[:, 1:] != options[:, :-1], (0, 0, 1, 0), value=True).cumsum(dim=2) > 0
+    is_node = (differs & (options != PAD)).flatten(1)
+    node = (is_node.cumsum(dim=1) * is_node).view_as(options).cummax(dim=1).values - 1
 
     size = max(1, int(is_node.sum(dim=1).max()))
     cells = (~is_node).byte().argsort(dim=1, stable=True)[:, :size]
-    option, depths = cells // length, cells % length
-    paths = node.gather(1, option[..., None].expand(-1, -1, length))
-    numbers = torch.arange(size, device=options.device)
-    on_path = paths.gather(2, depths[:, None].expand(-1, size, -1)) == numbers
-    sees = on_path & (depths[:, None] <= depths[..., None])
-    real = numbers < is_node.sum(dim=1, keepdim=True).clamp(min=1)  # the network cannot be given nothing
-    return PrefixTree(options.flatten(1).gather(1, cells), depths, real, sees, pad(node, (1, 0), value=-1))
+    paths = node.gather(1, (cells // length)[..., None].expand(-1, -1, length)).clamp(min=0)
+    # The network cannot be given nothing, so a row of blank options has one node, which nothing follows.
+    real = torch.arange(size, device=options.device) < is_node.sum(dim=1, keepdim=True).clamp(min=1)
+    return PrefixTree(options.flatten(1).gather(1, cells), cells % length, real, paths, pad(node, (1, 0), value=-1))

@@ -109,7 +109,7 @@ class Reader(nn.Module):
         used = options[:, :, : max(1, int((options != PAD).sum(dim=2).max()))]
         tree, context, lead = prefix_tree(used), reading.context, reading.lead[:, None]
         inputs = self._embed(tree.words)
-        states = torch.cat([reading.state[:, None], context.read(inputs, tree.real, (tree.depths, tree.sees))], dim=1)
+        states = torch.cat([reading.state[:, None], context.read(inputs, tree.real, tree)], dim=1)
         seen = self._seen(states, torch.cat([lead, inputs], dim=1), lead.expand_as(states), views)
 
         targets = pad(used, (0, 1), value=PAD)

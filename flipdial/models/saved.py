@@ -7,7 +7,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_model as load_weights
 from safetensors.torch import save_model as save_weights
 
-from flipdial.data.batches import Shape
+from flipdial.data.shape import Shape
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import Vocabulary
 from flipdial.errors import UserError
@@ -29,6 +29,7 @@ def save_model(model: DialogueModel, card: ModelCard, folder: Path) -> None:
 
 def load_model(folder: Path, device: torch.device) -> DialogueModel:
     card = ModelCard.load(folder)
+    card.require_whole(folder)
     try:
         model: DialogueModel = (
             VARIANTS[card.variant]
@@ -38,7 +39,7 @@ def load_model(folder: Path, device: torch.device) -> DialogueModel:
             )
         )
         load_weights(model, folder / WEIGHTS)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError) as error:
         raise UserError(f"{folder}: the saved model is damaged: {error}") from None
     return model.to(device).eval()
 

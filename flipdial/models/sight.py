@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from flipdial.models.whiten import Whiten
 from flipdial.settings import TransformerSettings
 
-QUERY, MATCHES = 128, 256
+DAMPING, POWER = 2.0, 1 / 3
 
 
 class Sight(nn.Module):
@@ -17,11 +17,13 @@ class Sight(nn.Module):
 
     def __init__(self, settings: TransformerSettings, features: int, width: int) -> None:
         super().__init__()
-        self.whiten, self.dropout = Whiten(features, settings.image_components), nn.Dropout(settings.image_dropout)
+        matches = settings.image_matches
+        self.whiten = Whiten(features, settings.image_components, DAMPING, POWER)
+        self.dropout = nn.Dropout(settings.image_dropout)
         self.tokens = nn.Linear(self.whiten.size, settings.image_tokens * width) if settings.image_tokens else None
-        self.view = nn.Linear(self.whiten.size, MATCHES)
-        self.query = nn.Sequential(nn.Linear(3 * width, QUERY), nn.GELU(), nn.Linear(QUERY, MATCHES))
-        self.match = nn.Linear(MATCHES, width, bias=False)
+        self.view = nn.Sequential(nn.Linear(self.whiten.size, matches), nn.GELU(), nn.Linear(matches, matches))
+        self.query = nn.Sequential(nn.Linear(3 * width, matches // 2), nn.GELU(), nn.Linear(matches // 2, matches))
+        self.match = nn.Linear(matches, width, bias=False)
         self.width, self.blind = width, settings.blind
         # The image starts out changing nothing. Its tokens cannot be zero too: in a deep base, the gradient of
         # each layer's norm would multiply up until it overflowed.

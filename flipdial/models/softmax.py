@@ -13,20 +13,19 @@ FEWEST_WORDS = 256
 
 
 def chunks(states: Tensor, vocabulary: int) -> Iterator[slice]:
-    """Slices of the first axis of states, (rows, ..., embedding)."""
-    words = max(FEWEST_WORDS, (CPU_LOGITS if states.is_cpu else GPU_LOGITS) // vocabulary)
-    step = max(1, words // states.shape[1:-1].numel())
+    """Slices of the first axis of states, (words, embedding)."""
+    step = max(FEWEST_WORDS, (CPU_LOGITS if states.is_cpu else GPU_LOGITS) // vocabulary)
     return (slice(start, start + step) for start in range(0, max(1, len(states)), step))
 
 
 def log_probabilities(states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     """log p of each target. states: (rows, ..., embedding). targets and the result: (rows, ..., targets)."""
-    return torch.cat(
-        [
-            linear(states[rows], weight, bias).float().log_softmax(dim=-1).gather(-1, targets[rows])
-            for rows in chunks(states, len(weight))
-        ]
-    )
+    flat, wanted = states.flatten(end_dim=-2), targets.flatten(end_dim=-2)
+    parts = [
+        linear(flat[rows], weight, bias).float().log_softmax(dim=1).gather(1, wanted[rows])
+        for rows in chunks(flat, len(weight))
+    ]
+    return torch.cat(parts).view(targets.shape)
 
 
 def total_cross_entropy(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ It trains on whole dialogues in one pass. To rank, it reads a dialogue once, and
 tree of their prefixes, which gives their exact likelihoods. It can also write a caption, and ask without the image.
 """
 
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,17 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from flipdial.data.batches import ANSWER, QUESTION, Batch, Corpus, Shape
+from flipdial.data.batches import ANSWER, QUESTION, Batch, Corpus
 from flipdial.data.dialogues import Sentences
+from flipdial.data.shape import Shape
 from flipdial.data.vectors import WordVectors
 from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.models.base import OTHER_NOISE, DialogueModel, Loss, Sampling, Transcript, Written
 from flipdial.models.calibration import Calibration
 from flipdial.models.language import Language, NewLanguage, PretrainedLanguage
-from flipdial.models.packing import (
-    CAPTION_ROLE,
-    sentence_number,
-)
+from flipdial.models.packing import CAPTION_ROLE, sentence_number
 from flipdial.models.reader import Reader, Reading, WholeReading
 from flipdial.models.words import log_frequencies, up_to_first_pad
 from flipdial.settings import TransformerSettings
@@ -75,6 +72,9 @@ class TransformerModel(DialogueModel):
         parts = [] if self.settings.base else [self.reader.network.base_model.layers, self.reader.sight]
         return [matrix for part in parts if part for matrix in part.parameters() if matrix.ndim == 2]
 
+    def compilable(self) -> list[nn.Module]:
+        return [part for part in self.reader.network.modules() if type(part).__name__.endswith(("MLP", "RMSNorm"))]
+
     @torch.no_grad()
     def fit_statistics(self, train: Corpus) -> None:
         super().fit_statistics(train)
@@ -84,12 +84,11 @@ class TransformerModel(DialogueModel):
             self.reader.softmax.start_at(log_frequencies(spoken[up_to_first_pad(spoken)], len(self.language.rows)))
 
     def forward(self, batch: Batch, progress: float) -> Loss:
-        with self._lower_precision():
-            whole = self._read(batch)
-            packed = whole.packed
-            no_caption = (packed.roles == CAPTION_ROLE) & (self.visible_caption(batch)[:, :1] == PAD)
-            scored = (packed.spoken & ~no_caption).flatten().nonzero()[:, 0]
-            logs, roles = self.reader.log_probabilities(whole, scored), packed.roles.flatten()[scored]
+        whole = self._read(batch)
+        packed = whole.packed
+        no_caption = (packed.roles == CAPTION_ROLE) & (self.visible_caption(batch)[:, :1] == PAD)
+        scored = (packed.spoken & ~no_caption).flatten().nonzero()[:, 0]
+        logs, roles = self.reader.log_probabilities(whole, scored), packed.roles.flatten()[scored]
         weights = logs.new_tensor([self.settings.caption_weight, self.settings.question_weight, 1.0])
         ce = -(logs.detach() * (roles != CAPTION_ROLE)).sum()
         return Loss(-(logs * weights[roles]).sum(), ce, torch.zeros_like(ce))
@@ -97,10 +96,11 @@ class TransformerModel(DialogueModel):
     def score(self, batch: Batch, places: Tensor, options: Tensor, protocol: str, sampling: Sampling) -> Tensor:
         whole, scores = self._read(batch), []
         size = max(1, (CPU_OPTIONS if options.is_cpu else GPU_OPTIONS) // max(options.shape[1], FEWEST_OPTIONS))
-        for own_places, own_options in zip(places.split(size), options.split(size), strict=True):
-            reading = whole.at(own_places[:, 0], sentence_number(own_places[:, 1], ANSWER))
-            scores.append(self.reader.likelihood(reading, own_options))
-        return torch.cat(scores)
+        order = places[:, 1].argsort(stable=True)  # so that histories of like length are padded together
+        for rows in order.split(size):
+            reading = whole.at(places[rows, 0], sentence_number(places[rows, 1], ANSWER))
+            scores.append(self.reader.likelihood(reading, options[rows]))
+        return torch.cat(scores)[order.argsort()]
 
     def write(self, batch: Batch, slot: int, sampling: Sampling) -> Written:
         reading, words = self.read_up_to(batch, sentence_number(batch.rounds - 1, slot)), batch.words[:, -1:].clone()
@@ -140,11 +140,3 @@ class TransformerModel(DialogueModel):
     def _sample(self, reading: Reading, batch: Batch, slot: int, length: int, sampling: Sampling) -> Tensor:
         temperature = 0 if sampling.greedy else self.settings.temperature
         return self.reader.sample(reading, sampling.for_writing(batch, slot, length), temperature)
-
-    def _lower_precision(self) -> AbstractContextManager[None]:
-        """bfloat16 for training, where the hardware has it. On a CPU it pays only for a network as large as a base."""
-        if self.device.type == "cuda":
-            fast = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            fast = bool(self.settings.base) and torch.cpu._is_avx512_bf16_supported()
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=fast and self.training)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from flipdial.data.batches import Shape
+from flipdial.data.shape import Shape
 from flipdial.data.vocabulary import PAD
 from flipdial.models.layout import Embed, newest_first
 from flipdial.models.whiten import Whiten

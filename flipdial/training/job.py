@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flipdial.errors import UserError
-from flipdial.settings import DevSettings, Recipe
+from flipdial.settings import Recipe, SplitSettings
 from flipdial.storage import Location
 
 FEWEST_DIALOGUES = 2  # for each worker: batch norm needs that many
@@ -15,11 +15,12 @@ class TrainingJob:
     """The paths are the folders of earlier stages, and `out` is where the model goes.
 
     shares: how many parts each batch is cut into. A worker takes one, or several once other workers have been lost.
+    init: a saved model to start from.
     """
 
     variant: str
     recipe: Recipe
-    dev: DevSettings
+    split: SplitSettings
     tokens: Path
     vocabulary: Path
     vectors: Path
@@ -28,11 +29,13 @@ class TrainingJob:
     out: Path
     checkpoints: Location
     shares: int = 1
+    init: Path | None = None
 
 
 def require_enough_for_each(variant: str, batch: int, workers: int) -> None:
     if workers > 1 and batch < FEWEST_DIALOGUES * workers:
         raise UserError(
             f"{variant}: batches of {batch} dialogues leave fewer than {FEWEST_DIALOGUES} for each of {workers} "
-            f"workers. Raise train.batch_size above {FEWEST_DIALOGUES * workers}, or lower --workers."
+            f"workers. Raise train.batch_size above {FEWEST_DIALOGUES * workers} if the data has that many, "
+            "or lower --workers."
         )

@@ -15,19 +15,20 @@ from torch.nn.parallel import DistributedDataParallel
 from flipdial.data.batches import Batch, Corpus, split_evenly
 from flipdial.data.dialogues import Dialogues
 from flipdial.data.features import load_features
-from flipdial.data.vectors import WordVectors
-from flipdial.data.vocabulary import PAD, Vocabulary
+from flipdial.data.vocabulary import PAD
 from flipdial.errors import UserError
 from flipdial.evaluation.ranking import fit_calibration
 from flipdial.models.base import DialogueModel, Loss
 from flipdial.models.card import ModelCard
-from flipdial.models.registry import VARIANTS
 from flipdial.models.saved import save_model
+from flipdial.precision import lowered
 from flipdial.training.checkpoint import Checkpoints
 from flipdial.training.job import TrainingJob, require_enough_for_each
 from flipdial.training.optimiser import build_optimisers, schedule
+from flipdial.training.start import take_weights, untrained_model
 
 NORM_BATCHES = 16
+MOST_EPOCHS = 50  # that `min_steps` can lead to
 STEPS_BETWEEN_LOOKS = 10
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm
 
@@ -48,35 +49,31 @@ class Trainer:
         self.rank, self.workers = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.own_shares = range(self.rank, job.shares, self.workers)
         train, dev = (Dialogues.load(job.tokens, split) for split in ("train", "dev"))
-        features = load_features(job.features, np.concatenate([train.image_ids, dev.image_ids]))
+        features = load_features(job.features, train.image_ids)
 
         torch.manual_seed(self.settings.seed)
-        model = (
-            VARIANTS[job.variant]
-            .model_class()
-            .untrained(
-                job.recipe.model,
-                train,
-                features.shape[1],
-                Vocabulary.load(job.vocabulary),
-                WordVectors.load(job.vectors),
-            )
-        )
+        model = untrained_model(job, train, features.shape[1])
         if self.workers > 1 and device.type == "cuda":
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         self.model: DialogueModel = model.to(device)
-        self.train_set = self.model.corpus(train, features[: len(train)])
-        self.dev_set = self.model.corpus(dev, features[len(train) :])
+        self.train_set = self.model.corpus(train, features)
+        self.dev_set = self.model.corpus(dev, load_features(job.features, dev.image_ids))
         self.model.fit_statistics(self.train_set)
+        if job.init:
+            take_weights(self.model, job.init)
+        for part in self.model.compilable() if self.settings.compile else ():
+            part.compile(dynamic=True)
         self.parallel = DistributedDataParallel(self.model, broadcast_buffers=False) if self.workers > 1 else self.model
         self.optimisers = build_optimisers(self.model, self.settings)
+        self._pretrained = self.model.pretrained_parameters()
         self.checkpoints = Checkpoints(job.checkpoints, self.model, self.optimisers)
         self.state = self.checkpoints.restore()
 
         batches = self._batches(0)
         require_enough_for_each(job.variant, len(batches[-1]), job.shares)
         self.steps_per_epoch = len(batches)
-        self.steps = min(self.settings.epochs * len(batches), self.settings.max_steps or 2**63)
+        epochs = max(self.settings.epochs, min(math.ceil(self.settings.min_steps / len(batches)), MOST_EPOCHS))
+        self.steps = min(epochs * len(batches), self.settings.max_steps or 2**63)
 
     def run(self, progress: Progress = lambda step, steps, curves: None) -> None:
         """Train to the end, and save the weights that did best on the dev set."""
@@ -113,7 +110,8 @@ class Trainer:
 
     def backward(self, rows: np.ndarray) -> Tensor:
         """Leave in the model the gradient of the mean loss over the whole batch's rounds."""
-        self.parallel.train()
+        if not self.model.training:
+            self.parallel.train()
         self.model.zero_grad()
         sums = torch.zeros(4, dtype=torch.float64, device=self.device)
         for share in self.own_shares:
@@ -122,7 +120,8 @@ class Trainer:
             torch.manual_seed(int(seed.generate_state(1)[0]))
             batch = self._without_some_captions(self._share(self.train_set, rows, share))
             with self.parallel.no_sync() if self.workers > 1 and share != self.own_shares[-1] else nullcontext():
-                loss: Loss = self.parallel(batch, self.state.step / self.steps)
+                with lowered(self.device, large=bool(self._pretrained)):
+                    loss: Loss = self.parallel(batch, self.state.step / self.steps)
                 # Times the workers, whose gradients are averaged.
                 (loss.objective * self.workers / self.train_set.rounds[rows].sum().item()).backward()
             sums += _sums(loss, batch)
@@ -210,7 +209,7 @@ class Trainer:
         job, state = self.job, self.state
         shape = asdict(self.model.shape)
         return ModelCard(
-            job.variant, job.recipe, job.dev, job.precomputed_features, shape, state.curves, state.best_epoch
+            job.variant, job.recipe, job.split, job.precomputed_features, shape, state.curves, state.best_epoch
         )
 
 

@@ -29,7 +29,7 @@ from tasks.workspace import Workspace
 DATA, EPOCHS = "s3://flipdial/my data", 12
 SETTINGS = [*TINY, f"a.epochs={EPOCHS}", "a.batch_size=5", "a.image_size=32", "train.checkpoint_seconds=0"]
 RUN = ["run", "--data", DATA, "--preset", "quick", "--models", "a", "--workers", 2, *setting_flags(SETTINGS)]
-STAGES = {"tokenize train", "tokenize val", "vocab", "word2vec", "candidates", "features vgg16 32px"}
+STAGES = {"tokenize train", "tokenize val", "vocab", "word2vec", "candidates", "summary", "features vgg16 32px"}
 STAGES |= {"train a", "evaluate a", "evaluate baselines", "report"}
 
 
@@ -175,7 +175,7 @@ def test_the_pipeline_runs_as_a_deployment_from_outside_the_cluster(stack, first
             assert api.get(url).json()["state_type"] == "COMPLETED", served.log.read_text()
 
         try:
-            served.watch(until=lambda: len(deployments()) == 10)
+            served.watch(until=lambda: len(deployments()) == 11)
             start("pipeline", force=["train"], out=str(out("deployed")))
             assert stages(served.log.read_text(), "done") == {"train a", "evaluate a", "report"}
             before = len(served.log.read_text())
@@ -223,7 +223,7 @@ def test_after_the_driver_is_killed_in_any_stage_the_same_command_carries_on(sta
         ([], {"AWS_SECRET_ACCESS_KEY": "wrong"}, f"{DATA}: "),
         ([], {"AWS_ENDPOINT_URL": "http://127.0.0.1:{closed}"}, "Could not connect"),
         (
-            ["--only", "tokenize", "--force", "tokenize", "--set", "dev.seed=1"],
+            ["--only", "tokenize", "--force", "tokenize", "--set", "split.seed=1"],
             {"MLFLOW_TRACKING_PASSWORD": "wrong"},
             "cannot use the MLflow server",
         ),

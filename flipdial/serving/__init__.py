@@ -1,0 +1,1 @@
+"""The page where people try a saved model, and its HTTP API."""
