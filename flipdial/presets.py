@@ -13,20 +13,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         "transformer": {
             "encoder": "vgg16-grid",
             "width": 64,
-            "heads": 4,
             "image_dropout": 0.1,
             "layers": 2,
             "epochs": 6,
             "learning_rate": 0.003,
             "muon_rate": 0.02,
-            "question_weight": 0.2,
             "caption_weight": 0.3,
         },
     },
     "small": {
         "train": {"min_steps": 600},
         "a": {"epochs": 4},
-        "transformer": {"epochs": 3, "batch_size": 16, "learning_rate": 0.008},
+        "transformer": {"epochs": 3, "batch_size": 24, "learning_rate": 0.008},
     },
     "full": {
         "model": {"embedding": 256, "channels": 768, "latent": 64, "dropout": 0.1, "image_components": 768},

@@ -148,7 +148,7 @@ class TransformerSettings(ModelSettings):
     image_matches: int = at_least(2, 256)
     image_dropout: float = share(0.0)
     blind: float = share(0.1)
-    question_weight: float = at_least(0, 0.3)
+    question_weight: float = at_least(0, 0.2)
     caption_weight: float = at_least(0, 0.1)
 
 

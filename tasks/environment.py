@@ -34,11 +34,14 @@ DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
 }
-RAY_TRAIN = {
+FOR_WORKERS = {
+    # glibc would hand a step's tensors back to the system, and fault them in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(2**27),
+    "MALLOC_TRIM_THRESHOLD_": str(2**29),
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # how soon it notices that a training has ended
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one process less for each training
 }
-FOR_NODES = NO_REPORTING | RAY_TRAIN
+FOR_NODES = NO_REPORTING | FOR_WORKERS
 
 
 def keep_private() -> None:
@@ -50,5 +53,5 @@ def prepare(prefect_home: Path, local_ray: bool = True) -> None:
     keep_private()
     if local_ray:
         os.environ.update(LOOPBACK_ONLY)
-    for name, value in (DEFAULTS | RAY_TRAIN | {"PREFECT_HOME": str(prefect_home)}).items():
+    for name, value in (DEFAULTS | FOR_WORKERS | {"PREFECT_HOME": str(prefect_home)}).items():
         os.environ.setdefault(name, value)

@@ -1,6 +1,7 @@
 """MLflow's model registry: trained models go in as versions, and `models:/` URIs come out as folders."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 SCHEME, ARTIFACTS = "models:/", "model"
+URI = re.compile(r"models:/(?P<name>[^/@]+)(?:/(?P<version>[0-9]+|latest)|@(?P<alias>[^/]+))/?")
 # What the library needs in order to answer. It goes along as code, so no package of its own name is looked up.
 NEEDED = ("torch", "torchvision", "transformers", "safetensors", "pyarrow", "pillow", "num2words")
 
@@ -39,22 +41,30 @@ def register(client: "MlflowClient", run_id: str, name: str) -> None:
 
 @contextmanager
 def downloaded(uri: str, tracking_uri: str) -> Iterator[Path]:
-    """uri: models:/NAME/VERSION, models:/NAME/latest or models:/NAME@ALIAS"""
     if tracking_uri.startswith("sqlite:///") and not os.path.exists(
         database := tracking_uri.removeprefix("sqlite:///")
     ):
         raise UserError(f"{uri}: there is no registry at {database}. Pass --workspace, or set MLFLOW_TRACKING_URI.")
-    from mlflow import MlflowException
+    if not (parts := URI.fullmatch(uri)):
+        raise UserError(f"{uri}: expected models:/NAME/VERSION, models:/NAME/latest or models:/NAME@ALIAS")
+    from mlflow import MlflowClient, MlflowException
     from mlflow.artifacts import download_artifacts
 
     with TemporaryDirectory() as parent:
-        (folder := Path(parent, uri.removeprefix(SCHEME).strip("./").replace("/", "-"))).mkdir(exist_ok=True)
         try:
-            yield Path(
-                download_artifacts(uri, dst_path=str(folder), tracking_uri=tracking_uri, registry_uri=tracking_uri)
-            )
+            # Resolved here, since MLflow's own way would open a new database in the working directory.
+            client, name, number = MlflowClient(tracking_uri, tracking_uri), parts["name"], parts["version"]
+            if parts["alias"]:
+                number = client.get_model_version_by_alias(name, parts["alias"]).version
+            elif number == "latest":
+                number = max(
+                    (int(each.version) for each in client.get_registered_model(name).latest_versions), default=1
+                )
+            source = client.get_model_version_download_uri(name, str(number))
+            fetched = download_artifacts(source, dst_path=str(Path(parent, "download")), tracking_uri=tracking_uri)
         except MlflowException as error:
             raise UserError(f"{uri}: {error.message}") from None
+        yield Path(fetched).rename(Path(parent, f"{name}-{number}"))
 
 
 def _describe(folder: Path) -> None:

@@ -11,6 +11,8 @@ from samples import COLOURS, PUBLISHED_LAYOUT
 from flipdial.data.batches import ANSWER, QUESTION
 from flipdial.evaluation.writing import as_a_block, iteratively, with_own_history, with_true_history
 from flipdial.models.base import Sampling
+from flipdial.models.layout import newest_first
+from flipdial.models.maps import FromPoint, ToPoint
 from flipdial.models.saved import load_model
 
 SAMPLING = Sampling(0, 3, 3)
@@ -85,6 +87,24 @@ def test_training_on_all_rounds_at_once_equals_one_round_at_a_time(trained, vari
     for round_ in units.round.unique().tolist():
         alone = model.last_units(batch.between(0, round_ + 1))
         torch.testing.assert_close(units.y[units.round == round_], alone.y, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("counts", [[1, 3, 5, 7], [0, 2, 4], [5]])
+def test_sliding_over_the_history_equals_reading_each_window(trained, counts):
+    trainer, counts = trained("a", *PUBLISHED_LAYOUT), torch.tensor(counts)
+    history, embed, entries = (
+        trainer.model.history,
+        trainer.model.words,
+        trainer.train_set.batch(np.arange(9)).words.flatten(1, 2),
+    )
+    plain = history.read(newest_first(entries, counts, history.window).flatten(0, 1), embed, None)
+    torch.testing.assert_close(history(entries, counts, embed, None), plain, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "side"), [(ToPoint, 4), (FromPoint, 1)])
+def test_a_product_equals_the_convolution_that_it_stands_for(kind, side):
+    layer, maps = kind(3, 5, 4), torch.randn(2, 3, side, side)
+    torch.testing.assert_close(layer(maps), super(kind, layer).forward(maps))
 
 
 def test_the_elbo_of_all_options_at_once_equals_each_ones_own(trained):

@@ -41,7 +41,7 @@ def test_every_published_shape(variant, entries, masked):
     assert given["caption"] == given["image"] == given["image_and_caption"] == MAPS
     assert not list(model.image.parameters())  # the 4096 features are only reshaped
     if variant == "a":
-        assert taken["history.read.words"] == ((2 * T - 1) * E, L)
+        assert (model.history.read.words[0].in_channels, taken["history.read.words.1"][1]) == ((2 * T - 1) * E, L)
         assert given["history"] == given["with_history"] == MAPS
     else:
         assert model.history is None

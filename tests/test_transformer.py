@@ -188,7 +188,7 @@ def test_the_bigram_model_matches_a_worked_example():
 @pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
 def test_muon_matches_torchs(shape):
     ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in range(2))
-    optimisers = Muon([ours], 0.1, 0.05), torch.optim.Muon([theirs], 0.1, 0.05)
+    optimisers = Muon([ours], 0.1, 0.05), torch.optim.Muon([theirs], 0.1, 0.05, Muon.MOMENTUM)
     for seed in range(3):
         for parameter, optimiser in zip((ours, theirs), optimisers, strict=True):
             parameter.grad = torch.randn(shape, generator=torch.Generator().manual_seed(seed))

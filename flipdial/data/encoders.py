@@ -92,7 +92,7 @@ class ImageEncoder:
                 "`hf download` on a machine that can, and point HF_HOME at a copy of that cache."
             ) from None
         self.network = network.eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.side = settings.image_size
+        self.side, self.batch_size = settings.image_size, CPU_BATCH if device.type == "cpu" else GPU_BATCH
         self._mean, self._deviation = 255 * torch.tensor(self.pretrained.mean_and_deviation, device=device)
 
     def pixels(self, image: Photo) -> np.ndarray:
@@ -101,7 +101,7 @@ class ImageEncoder:
 
     def batches(self, images: Sequence[Photo]) -> Iterator[np.ndarray]:
         """The images' features, (images, size), a batch at a time. The next batch is decoded meanwhile."""
-        size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
+        size = self.batch_size
         local = all(isinstance(image, str | Path | bytes | Image.Image) for image in images)
         with ThreadPoolExecutor(torch.get_num_threads() if local else DOWNLOADS) as pool:
 

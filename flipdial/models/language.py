@@ -53,6 +53,9 @@ class NewLanguage:
             initializer_range=0.5 * settings.width**-0.5,
         )
         self.network, self.vocabulary = LlamaForCausalLM(config), vocabulary
+        for layer in self.network.model.layers:  # each starts out adding nothing, which learns faster
+            torch.nn.init.zeros_(layer.self_attn.o_proj.weight)
+            torch.nn.init.zeros_(layer.mlp.down_proj.weight)
         self.rows = torch.arange(len(vocabulary))
         self.speakable = self.rows != UNKNOWN
         _start_from_vectors(self.network.get_input_embeddings().weight, vectors.of_words(vocabulary.words))

@@ -5,10 +5,11 @@ The sizes in comments are the paper's, which has 64 channels. `layout.py` says w
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool1d
+from torch.nn.functional import adaptive_avg_pool1d, conv2d, linear, pad
 
 from flipdial.data.shape import Shape
-from flipdial.models.layout import Embed, newest_first
+from flipdial.data.vocabulary import PAD
+from flipdial.models.layout import Embed
 from flipdial.settings import CvaeSettings
 
 SIDE = 8
@@ -18,6 +19,25 @@ MOMENTUM = 0.001
 def normalised(convolution: nn.Conv1d | nn.Conv2d | nn.ConvTranspose1d | nn.ConvTranspose2d) -> nn.Sequential:
     norm = nn.BatchNorm1d if len(convolution.kernel_size) == 1 else nn.BatchNorm2d
     return nn.Sequential(convolution, norm(convolution.out_channels, momentum=MOMENTUM), nn.ReLU())
+
+
+def stacked(*codes: Tensor) -> Tensor:
+    return torch.cat(codes, dim=1).contiguous(memory_format=torch.channels_last)
+
+
+class ToPoint(nn.Conv2d):
+    """A kernel as large as its input is one matrix product, which is several times as fast."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return linear(maps.flatten(1), self.weight.flatten(1), self.bias)[..., None, None]
+
+
+class FromPoint(nn.ConvTranspose2d):
+    """So is a transposed convolution of a 1 × 1 input."""
+
+    def forward(self, point: Tensor, output_size: list[int] | None = None) -> Tensor:
+        assert self.bias is not None
+        return torch.tensordot(point.flatten(1), self.weight, dims=1) + self.bias[:, None, None]
 
 
 class Image(nn.Module):
@@ -42,7 +62,9 @@ class Sentences(nn.Module):
         self.maps = normalised(nn.Conv2d(settings.channels, settings.channels, 3, padding=1))
 
     def forward(self, sentences: Tensor, embed: Embed, condition: Tensor | None) -> Tensor:
-        words = self.words(embed(sentences).mT.flatten(1, 2))
+        return self.as_maps(self.words(embed(sentences).mT.flatten(1, 2)))
+
+    def as_maps(self, words: Tensor) -> Tensor:
         return self.maps(adaptive_avg_pool1d(words, SIDE * SIDE).unflatten(2, (SIDE, SIDE)))  # 64 × 8 × 8
 
 
@@ -52,7 +74,14 @@ class History(nn.Module):
         self.window, self.read = window, Sentences(settings, window, settings.embedding, grounded=False)
 
     def forward(self, entries: Tensor, counts: Tensor, embed: Embed, condition: Tensor) -> Tensor:
-        return self.read(newest_first(entries, counts, self.window).flatten(0, 1), embed, None)
+        """`read` of each count's window, newest first. Its kernel slides over the entries, so none is embedded twice."""
+        ends, convolution = counts.tolist(), self.read.words[0]
+        assert isinstance(convolution, nn.Conv1d)
+        padded = pad(entries, (0, 0, self.window, 0), value=PAD)[:, ends[0] : ends[-1] + self.window]
+        kernel = torch.unflatten(convolution.weight, 1, (self.window, -1)).flip(1).transpose(1, 2)
+        step = ends[1] - ends[0] if len(ends) > 1 else 1  # the counts are evenly spaced
+        words = conv2d(embed(padded).permute(0, 3, 1, 2), kernel, convolution.bias, (step, 1), (0, 1))
+        return self.read.as_maps(self.read.words[1:](words.transpose(1, 2).flatten(0, 1)))
 
 
 class Merge(nn.Module):
@@ -61,7 +90,7 @@ class Merge(nn.Module):
         self.block = normalised(nn.Conv2d(codes * settings.channels, settings.channels, 3, padding=1))
 
     def forward(self, *codes: Tensor) -> Tensor:
-        return self.block(torch.cat(codes, dim=1))  # 64 × 8 × 8
+        return self.block(stacked(*codes))  # 64 × 8 × 8
 
 
 class Latent(nn.Module):
@@ -69,11 +98,11 @@ class Latent(nn.Module):
         super().__init__()
         wide = 4 * settings.channels
         self.block = normalised(nn.Conv2d(codes * settings.channels, wide, 4, stride=2, padding=1))
-        self.mean = nn.Conv2d(wide, settings.latent, SIDE // 2)
-        self.log_variance = nn.Conv2d(wide, settings.latent, SIDE // 2)
+        self.mean = ToPoint(wide, settings.latent, SIDE // 2)
+        self.log_variance = ToPoint(wide, settings.latent, SIDE // 2)
 
     def forward(self, *codes: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = self.block(torch.cat(codes, dim=1))  # 256 × 4 × 4
+        hidden = self.block(stacked(*codes))  # 256 × 4 × 4
         return self.mean(hidden).flatten(1), self.log_variance(hidden).flatten(1)  # 512 × 1 × 1
 
 
@@ -82,7 +111,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.entries, self.length = entries, length
         self.expand = nn.Sequential(
-            normalised(nn.ConvTranspose2d(settings.latent, 4 * settings.channels, SIDE // 2)),
+            normalised(FromPoint(settings.latent, 4 * settings.channels, SIDE // 2)),
             normalised(nn.ConvTranspose2d(4 * settings.channels, settings.channels, 4, stride=2, padding=1)),
         )
         self.merge = Merge(settings, 2)

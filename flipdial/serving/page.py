@@ -13,37 +13,20 @@ from flipdial.evaluation.page import render
 from flipdial.evaluation.pictures import thumbnail
 from flipdial.limits import CHARACTERS, UPLOAD_BYTES
 from flipdial.serving.service import MOST_SAMPLES, Said, Service
+from flipdial.serving.upload import photo_upload
 
 CARD = (160, 160)
 # Unqueued, since a queue's polling would take longer than an answer.
 ON_PAGE: dict[str, Any] = {"api_visibility": "private", "queue": False, "show_progress": "hidden"}
 
 
-class Upload(gr.Image):  # type: ignore[misc]
-    """Gives the path of an uploaded file, unopened. Gradio's own would also fetch any address that a visitor names."""
-
-    is_template = True
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(type="filepath", sources=["upload", "clipboard"], buttons=[], **options)
-
-    async def async_move_resource_to_block_cache(self, url_or_file_path: Any) -> str | None:
-        if "://" in str(url_or_file_path):
-            raise gr.Error("Upload the photo itself, and not its address.", print_exception=False)
-        return await super().async_move_resource_to_block_cache(url_or_file_path)
-
-    def preprocess(self, payload: Any) -> str | None:
-        if payload is not None and not payload.path:
-            raise gr.Error("Upload the photo as a file.", print_exception=False)
-        return None if payload is None else str(payload.path)
-
-
 def build_page(service: Service) -> gr.Blocks:
     with gr.Blocks(title="FlipDial", analytics_enabled=False, delete_cache=(600, 3600)) as page:
+        _api(service)  # first, so that its functions get the plain names
         gr.Markdown(f"# FlipDial\nTalk about a picture with a saved `{service.model.card.variant}` model.")
         with gr.Tab("Talk"), gr.Row():
             with gr.Column(scale=2):
-                photo = Upload(
+                photo = photo_upload(
                     label=f"Photo, up to {UPLOAD_BYTES // 10**6} MB", height=320, elem_id="photo", visible=service.sees
                 )
                 caption = gr.Textbox(label="Caption, if you like", max_length=CHARACTERS)
@@ -62,11 +45,10 @@ def build_page(service: Service) -> gr.Blocks:
         if service.plays:
             with gr.Tab("Guessing game"):
                 _game(service)
-        _api(service)
     return page
 
 
-def _you_ask(service: Service, photo: Upload, caption: gr.Textbox) -> None:
+def _you_ask(service: Service, photo: gr.Image, caption: gr.Textbox) -> None:
     said, shown = gr.State([]), gr.HTML(_dialogue([]), elem_id="answers", autoscroll=True, max_height=420)
     question = _line("Your question")
     with gr.Row(equal_height=True):
@@ -81,7 +63,7 @@ def _you_ask(service: Service, photo: Upload, caption: gr.Textbox) -> None:
     gr.on([again.click, photo.change], lambda: ([], _dialogue([])), None, [said, shown], **ON_PAGE)
 
 
-def _it_asks(service: Service, photo: Upload, caption: gr.Textbox) -> None:
+def _it_asks(service: Service, photo: gr.Image, caption: gr.Textbox) -> None:
     said, shown = gr.State([]), gr.HTML(_dialogue([]), elem_id="questions", autoscroll=True, max_height=420)
     reply, start = _line("Your answer"), gr.Button("Let it ask", variant="primary")
 
@@ -97,7 +79,7 @@ def _it_asks(service: Service, photo: Upload, caption: gr.Textbox) -> None:
     photo.change(lambda: ([], _dialogue([])), None, [said, shown], **ON_PAGE)
 
 
-def _it_imagines(service: Service, photo: Upload, caption: gr.Textbox) -> None:
+def _it_imagines(service: Service, photo: gr.Image, caption: gr.Textbox) -> None:
     start, shown = gr.Button("Imagine a dialogue", variant="primary"), gr.HTML(elem_id="imagined")
 
     def imagine(photo: str | None, caption: str) -> str:
@@ -136,7 +118,7 @@ def _game(service: Service) -> None:
 def _api(service: Service) -> None:
     """The same functions for programs, which pass the history themselves."""
     with gr.Row(visible=False):
-        photo, question, caption, history = Upload(), gr.Textbox(), gr.Textbox(""), gr.JSON([])
+        photo, question, caption, history = photo_upload(), gr.Textbox(), gr.Textbox(""), gr.JSON([])
         number, result = gr.Number(0, precision=0), gr.JSON()
     calls: dict[str, tuple[Callable[..., Any], list[Any], Any]] = {
         "answer": (service.answer, [photo, question, caption, history, number], result),

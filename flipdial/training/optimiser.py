@@ -17,7 +17,7 @@ class Muon(torch.optim.Optimizer):
     torch's own Muon always works in bfloat16, which is far too slow on CPUs without it.
     """
 
-    MOMENTUM, ITERATIONS, COEFFICIENTS = 0.95, 5, (3.4445, -4.775, 2.0315)
+    MOMENTUM, ITERATIONS, COEFFICIENTS = 0.9, 5, (3.4445, -4.775, 2.0315)
 
     def __init__(self, matrices: Iterable[nn.Parameter], lr: float, weight_decay: float) -> None:
         super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})

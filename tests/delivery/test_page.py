@@ -151,9 +151,10 @@ def test_it_reads_no_other_file_and_refuses_what_is_too_large(url, photo):
     with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
         for path in (photo, SAVED / "transformer" / "model.json"):
             assert client.get(f"/gradio_api/file={path}").status_code == 403
-        for named in (str(photo), f"{url}/favicon.ico"):
-            for file in ({"path": named, "meta": {"_type": "gradio.FileData"}}, {"path": named}):
-                assert "event: error" in call(client, "answer", file, BACKGROUND, "", [], 0)
+        for more in ({"meta": {"_type": "gradio.FileData"}}, {}, {"meta": {}, "is_stream": True}):
+            assert "event: error" in call(client, "answer", {"path": str(photo), **more}, BACKGROUND, "", [], 0)
+        address = {"path": f"{url}/favicon.ico", "meta": {"_type": "gradio.FileData"}}
+        assert "not its address" in call(client, "imagine", address, "", 0)
         assert client.post("/gradio_api/upload", files={"files": bytes(UPLOAD_BYTES + 1)}).status_code == 413
         assert client.post("/gradio_api/call/guess", content=iter([b"{}"])).status_code == 413
         assert client.get("/", headers={"Host": "another.test"}).status_code == 400

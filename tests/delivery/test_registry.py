@@ -19,6 +19,7 @@ from watching import flipdial
 
 from flipdial import load
 from tasks import processes
+from tasks.registry import downloaded
 from tasks.store import result_files
 from tasks.tracking import Tracker, tracking_uri
 from tasks.workspace import Workspace
@@ -63,7 +64,7 @@ def test_each_training_is_one_version_that_pyfunc_loads(workspace, photo, monkey
         ("flipdial-transformer", 1),
     ]
     rows = [
-        {"image": photo, "question": QUESTIONS[0]},
+        {"image": photo, "question": QUESTIONS[0], "history": []},
         {"image": photo, "question": QUESTIONS[1], "caption": "a star", "history": HISTORY},
     ]
     assert mlflow.pyfunc.load_model("models:/flipdial-a/2").predict(pd.DataFrame(rows)) == expected("a", photo)
@@ -90,7 +91,7 @@ def test_mlflow_serves_it_and_takes_no_path_for_an_image(workspace, photo, tmp_p
                 time.sleep(0.5)
             image = base64.b64encode(photo).decode()
             rows = [
-                {"image": image, "question": QUESTIONS[0]},
+                {"image": image, "question": QUESTIONS[0], "history": []},
                 {"image": image, "question": QUESTIONS[1], "caption": "a star", "history": HISTORY},
             ]
             answered = client.post("/invocations", json={"dataframe_records": rows})
@@ -100,6 +101,17 @@ def test_mlflow_serves_it_and_takes_no_path_for_an_image(workspace, photo, tmp_p
                 assert client.post("/invocations", json={"dataframe_records": [rows[0] | {"image": path}]}).is_error
     finally:
         processes.end([(parent := psutil.Process(server.pid)), *parent.children(recursive=True)])
+
+
+@pytest.mark.parametrize(("uri", "name"), [("/1", "1"), ("/latest", "2"), ("@chosen", "1")])
+def test_a_uri_names_a_version_or_an_alias(workspace, tmp_path, monkeypatch, uri, name):
+    from mlflow import MlflowClient
+
+    monkeypatch.chdir(tmp_path)
+    MlflowClient(database := tracking_uri(workspace), database).set_registered_model_alias("flipdial-a", "chosen", "1")
+    with downloaded(f"models:/flipdial-a{uri}", database) as folder:
+        assert (folder.name, load(folder).card.variant) == (f"flipdial-a-{name}", "a")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_model_that_is_not_in_the_registry_is_named(workspace, tmp_path):
