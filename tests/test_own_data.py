@@ -133,7 +133,9 @@ def test_the_papers_split_is_cut_from_the_train_file_by_cocos_folders(tmp_path):
 
 def test_the_summary_counts_unknown_words_and_cut_sentences(tmp_path):
     save_lines(tmp_path / "train.jsonl", [own_dialogue(f"{n}.jpg", ("is it big", "yes")) for n in range(3)])
-    save_lines(tmp_path / "val.jsonl", [own_dialogue("v.jpg", ("is it", "yes"), ("is it big or small", "yes yes"))])
+    save_lines(
+        tmp_path / "Validation.JSONL", [own_dialogue("v.jpg", ("is it", "yes"), ("is it big or small", "yes yes"))]
+    )
     out = text_stages(tmp_path)
     lines = summarise_data(out, out, {"a": AnswerSettings(), "b": AnswerSettings(length=2)}, {})
     assert "val: 1 dialogues, 2 rounds, 1 images, 0 captions" in lines

@@ -75,7 +75,9 @@ def play(out: Path, progress: Progress, settings: GuessWhatSettings, games: Path
         "countQ": counted_questions(counts, settings.questions, oracles["depA"], train),
         "randQ": random_questions(counts, settings.questions, settings.seed),
     }
-    board, chance = Scoreboard(settings, lambda game, number: _card(played[game], number)), AtRandom(settings.seed)
+    board = Scoreboard(settings, lambda game, number: _card(played[game], number))
+    questioners = {(title, "depA"): questioner for title, questioner in planners(settings).items()}
+    questioners |= {("random", "depA"): AtRandom(settings.seed), ("aqm", "indA"): Aqm(), ("aqm", "trueA"): Aqm()}
     learners = {name: Adaptation(len(ANSWERS), best_device()) for name in question_sets if settings.learn}
     for start in range(0, len(played), GAMES_AT_ONCE):
         batch = _Batch(played[start : start + GAMES_AT_ONCE], settings.swap, board)
@@ -85,11 +87,9 @@ def play(out: Path, progress: Progress, settings: GuessWhatSettings, games: Path
                 for model in ("depA", "indA", "trueA")
             }
             truth = logs["trueA"].argmax(dim=3)
-            for model, table in zip(logs, map(AnswerTable, logs.values()), strict=True):
-                for title, questioner in (
-                    planners(settings) | {"random": chance} if model == "depA" else {"aqm": Aqm()}
-                ).items():
-                    batch.play((title, model, name), table, truth, questions, questioner)
+            tables = {model: AnswerTable(each) for model, each in logs.items()}
+            for (title, model), questioner in questioners.items():
+                batch.play((title, model, name), tables[model], truth, questions, questioner)
             for rows in batch.lessons() if name in learners else ():
                 unadapted = AnswerTable(logs["depA"][rows])
                 game = batch.play(

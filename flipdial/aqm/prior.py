@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, normalize
 from flipdial.aqm.fitting import fit_network
 from flipdial.aqm.results import SCORES, Progress
 from flipdial.data.dialogues import Dialogues, Sentences
-from flipdial.data.features import load_features
+from flipdial.data.features import Features, Rows, load_features
 from flipdial.data.vocabulary import PAD, Vocabulary
 from flipdial.files import write_json
 from flipdial.models.saved import WEIGHTS, best_device
@@ -56,23 +56,25 @@ class CaptionPrior(nn.Module):
 
 def fit(out: Path, progress: Progress, tokens: Path, vocabulary: Path, features: Path, epochs: int, seed: int) -> None:
     splits = [Dialogues.load(tokens, split) for split in ("train", "dev")]
-    images, dev_images = (
-        torch.tensor(load_features(features, each.image_ids)[:], device=best_device()) for each in splits
-    )
+    stored, dev = (load_features(features, each.image_ids) for each in splits)
+
+    def images(of: Features, rows: Rows = slice(None)) -> Tensor:
+        return torch.as_tensor(of[rows], device=best_device())
+
     torch.manual_seed(seed)
-    prior = CaptionPrior(Vocabulary.load(vocabulary), images.shape[1]).to(best_device())
-    prior.whiten.fit(images[spread(len(images))])
+    prior = CaptionPrior(Vocabulary.load(vocabulary), stored.shape[1]).to(best_device())
+    prior.whiten.fit(images(stored, spread(len(splits[0]))))
     captions, dev_captions = (prior.encode(each.texts_of(each.captions)) for each in splits)
 
     def surprise(logits: Tensor) -> Tensor:
         return cross_entropy(logits, torch.arange(len(logits), device=logits.device))
 
     def loss(rows: np.ndarray) -> Tensor:
-        return surprise(prior(captions[rows], images[rows]))
+        return surprise(prior(captions[rows], images(stored, rows)))
 
-    fit_network(prior, loss, len(images), TrainSettings(seed, epochs, batch_size=256, learning_rate=0.003), progress)
+    fit_network(prior, loss, len(captions), TrainSettings(seed, epochs, batch_size=256, learning_rate=0.003), progress)
     with torch.no_grad():  # as sure as it deserves to be on captions that it has not seen
-        cosines = prior(dev_captions, dev_images) / prior.sharpness
+        cosines = prior(dev_captions, images(dev)) / prior.sharpness
         prior.sharpness.fill_(min(SHARPNESSES, key=lambda sharpness: float(surprise(sharpness * cosines))))
     save_file(prior.state_dict(), out / WEIGHTS)
     prior.vocabulary.save(out)

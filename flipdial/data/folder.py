@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,7 +15,11 @@ from flipdial.errors import UserError
 from flipdial.storage import Location, explaining_failures, listing, matching
 
 CACHE = "CACHEDIR.TAG"
-SPLITS = ("train", "val", "test")
+OWN_FILES = {
+    "train": ["train.jsonl"],
+    "val": ["val.jsonl", "valid.jsonl", "validation.jsonl"],
+    "test": ["test.jsonl"],
+}
 PRECOMPUTED = ("features.parquet", "*.h5", "*.hdf5")
 IMAGE_NAME = re.compile(r"(?!\.).*?(\d+)\.(?:jpe?g|png|webp)", re.IGNORECASE)
 IMAGE_ID = re.compile(rb'"image_id"\s*:\s*"?(\d+)[\s",.}]')
@@ -31,7 +36,7 @@ class DataFolder:
             raise UserError(f"{self.path}: no such folder. --data takes the folder that holds the dialogue files.")
 
     def find_dialogues(self, split: str) -> Location | None:
-        return self._only(f"visdial_*_{split}.json", split + own.SUFFIX)
+        return self._only(f"visdial_*_{split}.json", *OWN_FILES[split])
 
     def dialogues(self, split: str) -> Location:
         if found := self.find_dialogues(split):
@@ -40,7 +45,7 @@ class DataFolder:
 
     def own_files(self) -> dict[str, Location]:
         """The splits that are in JSON Lines."""
-        return {split: file for split in SPLITS if (file := self._only(split + own.SUFFIX))}
+        return {split: file for split, names in OWN_FILES.items() if (file := self._only(*names))}
 
     def games(self) -> dict[str, Location]:
         """GuessWhat?!'s file for each split, packed or not. `valid` may be missing."""
@@ -156,8 +161,12 @@ class DataFolder:
             names.setdefault(file.parent, []).append(file.name)
         return names
 
+    @cached_property
+    def _entries(self) -> list[Location]:
+        return [entry for entry in matching(self.path, "*") if not entry.name.startswith(".")]
+
     def _matching(self, *patterns: str) -> list[Location]:
-        return [file for pattern in patterns for file in matching(self.path, pattern) if not file.name.startswith(".")]
+        return [entry for entry in self._entries if any(fnmatch(entry.name.lower(), each) for each in patterns)]
 
     def _only(self, *patterns: str) -> Location | None:
         matches = self._matching(*patterns)
@@ -168,7 +177,7 @@ class DataFolder:
 
 def image_ids_in(dialogues: Location) -> list[int]:
     """The image of each dialogue in a file. VisDial's are found without the cost of parsing it."""
-    if dialogues.suffix == own.SUFFIX:
+    if own.is_own(dialogues):
         return [image_id for image_id, _ in own.images_named(dialogues)]
     return [int(digits) for digits in IMAGE_ID.findall(dialogues.read_bytes())]
 

@@ -11,13 +11,15 @@ from flipdial.errors import RecordError, UserError
 from flipdial.limits import check_rounds, checked_text
 from flipdial.storage import Location
 
-SUFFIX = ".jsonl"
-
 
 class OwnDialogue(NamedTuple):
     image_id: int
     caption: str
     rounds: list[tuple[str, str]]
+
+
+def is_own(file: Location) -> bool:
+    return file.suffix.lower() == ".jsonl"
 
 
 def read_own(file: Location) -> list[OwnDialogue]:

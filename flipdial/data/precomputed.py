@@ -48,7 +48,7 @@ def _checked_rows(files: list[Location]) -> Iterator[tuple[str, int, np.ndarray]
     for file in files:
         try:
             with file.open("rb") as content:
-                read = _parquet_rows if file.suffix == ".parquet" else _hdf5_rows
+                read = _parquet_rows if file.suffix.lower() == ".parquet" else _hdf5_rows
                 for row, (name, features) in enumerate(read(file, content)):
                     place, size = f"{file}: row {row} (image {name})", size or len(features)
                     if problem := _problem(name, features, size):

@@ -22,7 +22,7 @@ def json_lines(file: Location) -> Iterator[tuple[str, Any]]:
     """Each record of a file that has one a line, packed or not, and where it is."""
     try:
         with file.open("rb") as content:
-            unpacked: Any = gzip.GzipFile(fileobj=content) if file.suffix == ".gz" else content
+            unpacked: Any = gzip.GzipFile(fileobj=content) if file.suffix.lower() == ".gz" else content
             for number, line in enumerate(io.TextIOWrapper(unpacked, "utf-8-sig"), 1):
                 if line.strip():
                     yield f"{file}: line {number}", json.loads(line)

@@ -18,7 +18,7 @@ from flipdial.storage import Location
 
 def read_split(file: Location, images: set[int] | None = None) -> tuple[Dialogues, Candidates | None]:
     """A file of either format with its candidates, or only its dialogues about these images."""
-    if file.suffix != own.SUFFIX:
+    if not own.is_own(file):
         return read_dialogues(file, images=images)
     kept = [dialogue for dialogue in own.read_own(file) if images is None or dialogue.image_id in images]
     return Dialogues.of(*zip(*kept, strict=True)), None
@@ -34,7 +34,7 @@ def read_annotated(file: Location, dense: Location | None) -> tuple[Dialogues, C
 def tokenize_train(folder: DataFolder, settings: SplitSettings, out: Path) -> None:
     """Write the train and dev splits, which share no image with each other or with val."""
     file = folder.dialogues("train")
-    train, _ = read_split(file) if file.suffix == own.SUFFIX else read_dialogues(file, with_candidates=False)
+    train, _ = read_split(file) if own.is_own(file) else read_dialogues(file, with_candidates=False)
     _require_answers(file, train)
     val = val_images(folder, settings, train.image_ids.tolist()) if val_is_in_train(folder, settings) else set()
     images = np.setdiff1d(train.image_ids, np.fromiter(val, np.int64))

@@ -47,6 +47,11 @@ def summarise_data(
         for name, split in splits.items()
     ]
     splits.pop("dev", None)
+    given = {name: offered for name in splits if (offered := Candidates.load_if_present(tokens, name))}
+    lines += [
+        f"{name}: {len(offered):,} rounds with candidates, {offered.relevance.any(axis=1).sum():,} densely annotated"
+        for name, offered in given.items()
+    ]
     counted: dict[tuple[str, ...], dict[str, _Counts]] = {}
     alike: dict[str, list[str]] = {}
     for name in trained or saved:
@@ -58,10 +63,9 @@ def summarise_data(
             shape = measure_shape(splits["train"], counts["train"].lengths, trained[name], 0, shape)
         assert shape
         cut = [f"{each.cut_sentences(shape)} in {key}" for key, each in counts.items()]
-        for key in splits:
-            if offered := Candidates.load_if_present(tokens, key):
-                too_long = (known.count(offered.sentences)[0] > shape.length)[offered.options]
-                cut.append(f"{_share(too_long.sum(), too_long.size)} of its candidates")
+        for offered in given.values():
+            too_long = (known.count(offered.sentences)[0] > shape.length)[offered.options]
+            cut.append(f"{_share(too_long.sum(), too_long.size)} of its candidates")
         unknown = ", ".join(f"{each.unknown_words()} in {key}" for key, each in counts.items())
         facts = (
             f"unknown words, beside {len(known) - 2:,} known: {unknown}",

@@ -74,7 +74,7 @@ class History(nn.Module):
         self.window, self.read = window, Sentences(settings, window, settings.embedding, grounded=False)
 
     def forward(self, entries: Tensor, counts: Tensor, embed: Embed, condition: Tensor) -> Tensor:
-        """`read` of each count's window, newest first. Its kernel slides over the entries, so none is embedded twice."""
+        """`read` of each count's window, newest first. The kernel slides over the entries, each embedded once."""
         ends, convolution = counts.tolist(), self.read.words[0]
         assert isinstance(convolution, nn.Conv1d)
         padded = pad(entries, (0, 0, self.window, 0), value=PAD)[:, ends[0] : ends[-1] + self.window]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,7 +64,9 @@ class Trainer:
             take_weights(self.model, job.init)
         for part in self.model.compilable() if self.settings.compile else ():
             part.compile(dynamic=True)
-        self.parallel = DistributedDataParallel(self.model, broadcast_buffers=False) if self.workers > 1 else self.model
+        self.parallel: Any = (
+            DistributedDataParallel(self.model, broadcast_buffers=False) if self.workers > 1 else self.model
+        )
         self.optimisers = build_optimisers(self.model, self.settings)
         self._pretrained = self.model.pretrained_parameters()
         self.checkpoints = Checkpoints(job.checkpoints, self.model, self.optimisers)
@@ -110,8 +113,7 @@ class Trainer:
 
     def backward(self, rows: np.ndarray) -> Tensor:
         """Leave in the model the gradient of the mean loss over the whole batch's rounds."""
-        if not self.model.training:
-            self.parallel.train()
+        self.parallel.train()
         self.model.zero_grad()
         sums = torch.zeros(4, dtype=torch.float64, device=self.device)
         for share in self.own_shares:
