@@ -84,7 +84,7 @@ def _train(prepared: Path, variant: str, preset: str, settings: list[str], steps
     trainer = _trainer(prepared, variant, preset, settings)
     if literal:  # every position projected to the vocabulary at once, in float32, with plain Adam
         vars(trainer.model.words)["total_cross_entropy"] = partial(_literal_loss, trainer.model.words)  # type: ignore[arg-type]
-        vars(loop)["lowered"] = lambda device, large: torch.autocast(device.type, enabled=False)
+        vars(loop)["lowered"] = lambda device, weights: torch.autocast(device.type, enabled=False)
         trainer.optimisers = [torch.optim.Adam(trainer.model.parameters())]
     batches = loop.epoch_batches(len(trainer.train_set), trainer.settings.batch_size, 0, 0)
     for rows in batches[:20] if torch.cuda.is_available() else [np.arange(2)]:

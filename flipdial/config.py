@@ -14,7 +14,7 @@ from flipdial import settings as defaults
 from flipdial.errors import UserError
 from flipdial.models.card import ModelCard
 from flipdial.models.registry import VARIANTS
-from flipdial.presets import PRESETS
+from flipdial.presets import PRESETS, WITH_A_BASE
 from flipdial.settings import Recipe
 
 SECTIONS = ("scenes", "split", "vocab", "word2vec", "candidates", "evaluate", "mnist", "guesswhat", "guesswhich")
@@ -46,9 +46,18 @@ def load_settings(
     for card in saved:
         recipe = replace(card.recipe, train=settings.recipes[card.variant].train)
         settings = _replaced(settings, ("recipes", card.variant), recipe)
-    if file:
-        settings = override(settings, _exact_epochs(_flatten(_read_yaml(file))), str(file))
-    return override(settings, _exact_epochs(map(_assignment, assignments)), "--set")
+    own = [(str(file), _exact_epochs(_flatten(_read_yaml(file))))] if file else []
+    own.append(("--set", _exact_epochs(map(_assignment, assignments))))
+
+    def with_own(settings: Settings) -> Settings:
+        for source, changes in own:
+            settings = override(settings, changes, source)
+        return settings
+
+    transformer = with_own(settings).recipes["transformer"].model
+    if isinstance(transformer, defaults.TransformerSettings) and transformer.base:
+        settings = override(settings, _flatten(WITH_A_BASE.get(preset, {})), f"preset {preset}")
+    return with_own(settings)
 
 
 def override(settings: Settings, changes: Iterable[tuple[str, Any]], source: str) -> Settings:

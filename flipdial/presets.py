@@ -74,3 +74,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "a": {"batch_size": 20},  # the paper's 200 answers
     },
 }
+
+# What a preset changes besides when `transformer.base` is set. A base learns in one pass, and a pass is slow.
+WITH_A_BASE: dict[str, dict[str, Any]] = {
+    "small": {"transformer": {"epochs": 1, "batch_size": 16, "learning_rate": 0.002}},
+}

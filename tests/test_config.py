@@ -27,6 +27,14 @@ def test_epochs_that_are_given_are_not_raised_for_small_data():
     assert load_settings("small", None, ["train.min_steps=9", "train.epochs=4"]).recipes["a"].train.min_steps == 9
 
 
+def test_a_pretrained_base_gets_one_pass_unless_more_are_asked_for():
+    def passes(*assignments):
+        return load_settings("small", None, assignments).recipes["transformer"].train.epochs
+
+    assert (passes(), passes("transformer.base=some/model")) == (3, 1)
+    assert passes("train.epochs=2", "transformer.base=some/model") == 2
+
+
 def test_a_file_saved_on_windows_gives_the_same_settings(tmp_path):
     (tmp_path / "s.yaml").write_text("# mine\ntrain:\n  epochs: '7'\n\nmodel:\n", "utf-8-sig", newline="\r\n")
     assert load_settings("small", tmp_path / "s.yaml") == load_settings("small", None, ["train.epochs=7"])

@@ -151,7 +151,8 @@ def test_odd_dialogues_in_less_than_a_batch_train_and_are_scored(tmp_path, varia
     odd = [[("why", "")], [("???", "no")], [(f"question {n}", "yes") for n in range(30)]]
     save_lines(tmp_path / "train.jsonl", [own_dialogue(f"{n // 2}.jpg", *odd[n % 3]) for n in range(6)])
     save_lines(tmp_path / "val.jsonl", [own_dialogue("v.jpg", *rounds) for rounds in [*odd, [("zz yy", "xx")] * 31]])
-    out, recipe = text_stages(tmp_path), load_settings("quick", None, [*TINY, "model.image=false"]).recipes[variant]
+    settings = [*TINY, "model.image=false", "transformer.length=4"]  # an untrained one writes up to its limit
+    out, recipe = text_stages(tmp_path), load_settings("quick", None, settings).recipes[variant]
     job = TrainingJob(
         variant, recipe, SplitSettings(), out, out, out, None, False, tmp_path / "model", tmp_path / "kept"
     )

@@ -68,7 +68,7 @@ class Trainer:
             DistributedDataParallel(self.model, broadcast_buffers=False) if self.workers > 1 else self.model
         )
         self.optimisers = build_optimisers(self.model, self.settings)
-        self._pretrained = self.model.pretrained_parameters()
+        self._weights = sum(parameter.numel() for parameter in self.model.parameters())
         self.checkpoints = Checkpoints(job.checkpoints, self.model, self.optimisers)
         self.state = self.checkpoints.restore()
 
@@ -122,7 +122,7 @@ class Trainer:
             torch.manual_seed(int(seed.generate_state(1)[0]))
             batch = self._without_some_captions(self._share(self.train_set, rows, share))
             with self.parallel.no_sync() if self.workers > 1 and share != self.own_shares[-1] else nullcontext():
-                with lowered(self.device, large=bool(self._pretrained)):
+                with lowered(self.device, self._weights):
                     loss: Loss = self.parallel(batch, self.state.step / self.steps)
                 # Times the workers, whose gradients are averaged.
                 (loss.objective * self.workers / self.train_set.rounds[rows].sum().item()).backward()
