@@ -27,15 +27,13 @@ def preprocessing(folder: Path) -> Iterator[Line]:
         data = inputs.write_dialogues(
             folder / str(share), VISDIAL_TRAIN // share, VISDIAL_VAL // share, train_options=True
         )
-        started = time.perf_counter()
-        with _running(data, "run", "--data", ".", "--models", "a", "--no-image", until="train a +started") as (
-            process,
-            said,
-        ):
-            seconds, peak = time.perf_counter() - started, _peak_so_far(process)
-        yield f"{VISDIAL_TRAIN // share:,} dialogues", f"{seconds:.0f} s", peak
-        for stage, taken in re.findall(r"^  (\w+(?: \w+)?) +done in (\d+ s)", said, re.MULTILINE):
-            yield f"  {stage}", taken, 0
+        arguments = ("run", "--data", ".", "--models", "a", "--no-image")
+        with _running(data, *arguments, until="train a +started") as (process, said):
+            peak = _peak_so_far(process)
+        yield f"{VISDIAL_TRAIN // share:,} dialogues", f"{max(said.values()):.0f} s", peak
+        for line, seconds in said.items():
+            if done := re.match(r"  (\w+(?: \w+)?) +done in (\d+ s)", line):
+                yield f"  {done[1]}", f"{done[2]}, ending at {seconds:.0f} s", 0
 
 
 def commands(folder: Path) -> Iterator[Line]:
@@ -78,7 +76,7 @@ def _visit_the_page(folder: Path, model: Path, photo: Path) -> Iterator[Line]:
     with (
         _running(folder, "serve", model, "--port", 0, until="Serving") as (process, said),
         httpx.Client(
-            base_url=f"{re.findall(r'http://[^ ]+', said)[-1]}/gradio_api", trust_env=False, timeout=60
+            base_url=f"{re.findall(r'http://[^ ]+', [*said][-1])[0]}/gradio_api", trust_env=False, timeout=60
         ) as client,
     ):
         (path,) = client.post("/upload", files={"files": (photo.name, photo.read_bytes())}).json()
@@ -109,16 +107,18 @@ def _timed(what: str, folder: Path, *arguments: Any, times: int = 1) -> Line:
 
 
 @contextmanager
-def _running(folder: Path, *arguments: Any, until: str) -> Iterator[tuple["subprocess.Popen[str]", str]]:
-    """The command once it has printed that, and all that it has printed. It is then interrupted."""
+def _running(folder: Path, *arguments: Any, until: str) -> Iterator[tuple["subprocess.Popen[str]", dict[str, float]]]:
+    """The command once it has printed that, and its lines with the seconds at which they came. It is then ended."""
+    started, said = time.perf_counter(), {}
     with _start(folder, arguments) as process:
         try:
             assert process.stdout
-            said = ""
-            while not re.search(until, said):
-                if not (line := process.stdout.readline()):
-                    raise SystemExit(said)
-                said += line
+            for line in process.stdout:
+                said[line] = time.perf_counter() - started
+                if re.search(until, line):
+                    break
+            else:
+                raise SystemExit("".join(said))
             yield process, said
         finally:
             process.send_signal(signal.SIGTERM)

@@ -76,10 +76,11 @@ class Context:
             return self._attend_in_tree(layer, *flat)[None]
         attention = partial(scaled_dot_product_attention, scale=scale, enable_gqa=True)
         if self._mask is None and queries.is_cpu and torch.is_grad_enabled():
-            # Training needs no cache, and a CPU is faster at one dialogue at a time than at a padded batch.
+            # Training needs no cache, and a CPU is fastest at one dialogue at a time, in float32.
             sizes = self._real.sum(dim=1).tolist()
-            each = zip(*(part.split(sizes, dim=2) for part in (queries, keys, values)), strict=True)
-            return torch.cat([attention(q, k, v, is_causal=True).transpose(1, 2) for q, k, v in each], dim=1)
+            each = zip(*(part.float().split(sizes, dim=2) for part in (queries, keys, values)), strict=True)
+            with torch.autocast("cpu", enabled=False):
+                return torch.cat([attention(q, k, v, is_causal=True).transpose(1, 2) for q, k, v in each], dim=1)
         by_dialogue = (
             self._by_dialogue(queries[0].transpose(0, 1)),
             self._stored(("keys", layer), keys[0].transpose(0, 1)),
