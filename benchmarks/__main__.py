@@ -7,6 +7,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
 
+from tasks.environment import FOR_NODES
+
 # The library's three need only torch's stack, and use a GPU if there is one.
 BENCHMARKS = {
     "training": "library:training",
@@ -24,6 +26,7 @@ def main() -> None:
     chosen = parser.parse_args()
     if unknown := set(chosen.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {min(unknown)!r}")
+    os.environ.update(FOR_NODES)  # as a run's workers have them
     print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}")
     for name in chosen.names or BENCHMARKS:
         print(f"\n{name}", flush=True)

@@ -3,12 +3,13 @@
 import pytest
 import torch
 from torch.distributions import Normal, kl_divergence
-from torch.nn.functional import conv1d, cross_entropy, linear
+from torch.nn.functional import adaptive_avg_pool1d, conv1d, cross_entropy, linear
 
 from flipdial.models import softmax
 from flipdial.models.block import MaskedLayers
 from flipdial.models.gaussian import Gaussian
 from flipdial.models.layout import newest_first
+from flipdial.models.maps import resized
 from flipdial.models.vectors import WordConvolution
 from flipdial.models.whiten import Whiten
 from flipdial.models.words import TiedWords
@@ -95,3 +96,9 @@ def test_whitened_features_are_centred_and_uncorrelated():
     whiten.fit(features)
     torch.testing.assert_close(whiten(features).mean(dim=0), torch.zeros(3), atol=1e-4, rtol=0)
     torch.testing.assert_close(whiten(features).T.corrcoef(), torch.eye(3), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("before", "after"), [(15, 64), (64, 15), (64, 64)])
+def test_resizing_is_adaptive_average_pooling(before, after):
+    words = torch.randn(2, 3, before)
+    torch.testing.assert_close(resized(words, after), adaptive_avg_pool1d(words, after))

@@ -25,6 +25,13 @@ def stacked(*codes: Tensor) -> Tensor:
     return torch.cat(codes, dim=1).contiguous(memory_format=torch.channels_last)
 
 
+def resized(words: Tensor, length: int) -> Tensor:
+    """Adaptive average pooling of the last axis, as the matrix product that it is, whose gradient is much faster."""
+    if words.shape[-1] == length:
+        return words
+    return words @ adaptive_avg_pool1d(torch.eye(words.shape[-1], dtype=words.dtype, device=words.device), length)
+
+
 class ToPoint(nn.Conv2d):
     """A kernel as large as its input is one matrix product, which is several times as fast."""
 
@@ -65,7 +72,7 @@ class Sentences(nn.Module):
         return self.as_maps(self.words(embed(sentences).mT.flatten(1, 2)))
 
     def as_maps(self, words: Tensor) -> Tensor:
-        return self.maps(adaptive_avg_pool1d(words, SIDE * SIDE).unflatten(2, (SIDE, SIDE)))  # 64 × 8 × 8
+        return self.maps(resized(words, SIDE * SIDE).unflatten(2, (SIDE, SIDE)))  # 64 × 8 × 8
 
 
 class History(nn.Module):
@@ -119,5 +126,5 @@ class Decoder(nn.Module):
 
     def forward(self, z: Tensor, condition: Tensor) -> Tensor:
         maps = self.merge(self.expand(z[:, :, None, None]), condition)  # 64 × 8 × 8
-        volume = self.words(adaptive_avg_pool1d(maps.flatten(2), self.length))
+        volume = self.words(resized(maps.flatten(2), self.length))
         return torch.unflatten(volume, 1, (self.entries, -1)).mT  # M × E × L, permuted to match the input
