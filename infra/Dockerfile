@@ -11,7 +11,7 @@ COPY flows /source/flows
 COPY tasks /source/tasks
 RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[servers]' 'ray[default]' && rm -rf /source
 
-# Prefect, Ray, MLflow and Hugging Face report usage to their makers unless they are told not to.
+# Prefect, Ray, MLflow, Hugging Face and Gradio report usage to their makers unless they are told not to.
 ENV DO_NOT_TRACK=1 \
     PREFECT_SERVER_ANALYTICS_ENABLED=false \
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY=false \
@@ -19,7 +19,8 @@ ENV DO_NOT_TRACK=1 \
     RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ \
     MLFLOW_DISABLE_TELEMETRY=true \
     MLFLOW_MODEL_CATALOG_URI="" \
-    HF_HUB_DISABLE_TELEMETRY=1
+    HF_HUB_DISABLE_TELEMETRY=1 \
+    GRADIO_ANALYTICS_ENABLED=False
 
 RUN useradd --create-home --uid 1000 flipdial
 USER 1000
