@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 import httpx
 from prefect import flow, get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.events.worker import EventsWorker
-from prefect.futures import PrefectFuture, wait
+from prefect.futures import PrefectConcurrentFuture
 from prefect.logging.handlers import APILogWorker
 from prefect.runtime import flow_run
 from prefect.states import Cancelled
@@ -31,7 +32,7 @@ class Pipeline:
     def __init__(self, name: str, plan: Plan, services: Services) -> None:
         self.name, self.plan, self.services = name, plan, services
         self.run_id: UUID | None = None
-        self.futures: dict[Stage, PrefectFuture[Location]] = {}
+        self.futures: dict[Stage, PrefectConcurrentFuture[Location]] = {}
 
     def run(self, on_start: Callable[[], None]) -> None:
         threads = ThreadPoolTaskRunner[Any](max_workers=len(self.plan.to_run))
@@ -69,8 +70,13 @@ class Pipeline:
             inputs: dict[str, Any] = {
                 name: self.futures.get(earlier, self.plan.folders[earlier]) for name, earlier in stage.inputs.items()
             }
-            self.futures[stage] = as_task(stage, self.plan.folders[stage], self.services).submit(inputs)
-        wait([self.futures[stage] for stage in stages])
+            submitted = as_task(stage, self.plan.folders[stage], self.services).submit(inputs)
+            self.futures[stage] = cast(PrefectConcurrentFuture[Location], submitted)
+        for future in (self.futures[stage] for stage in stages):
+            # In short waits, because a signal that lands on another thread is handled only when this one wakes.
+            while wait([future.wrapped_future], timeout=0.5).not_done:
+                pass
+            future.wait()  # takes in its final state
         for stage in stages:
             self.futures[stage].result()
 

@@ -144,7 +144,7 @@ class Cluster:
             if time.monotonic() - max(heard, warned) > QUIET_SECONDS:
                 warned, started = time.monotonic(), len(_places(news)) == count
                 state = "no word from its workers" if started else "waiting for Ray to have room"
-                step.say(f"{state} for {warned - heard:.0f} s")
+                step.services.terminal.remark(step.name, f"{state} for {warned - heard:.0f} s")
                 self._require_workers(self._survey()[1], heard)
         if "error" in news:
             raise UserError(news["error"])

@@ -45,7 +45,11 @@ class Terminal:
         with self._lock:
             if stage in self._bars:
                 self._display.remove_task(self._bars.pop(stage).id)
-        self.say(f"  {stage:<26}  {status}", style)
+        self.remark(stage, status, style)
+
+    def remark(self, stage: str, text: str, style: str = "") -> None:
+        """Unlike a status, it leaves the stage's bar running."""
+        self.say(f"  {stage:<26}  {text}", style)
 
     def progress(self, stage: str, done: float, total: int, note: str = "") -> None:
         now = time.monotonic()
@@ -64,7 +68,7 @@ class Terminal:
                 self._display.start()
             elif done > bar.done_at_start and now - bar.last_line > SECONDS_BETWEEN_LINES:
                 bar.last_line = now
-                self.say(f"  {stage:<26}  {text}")
+                self.remark(stage, text)
 
     def close(self) -> None:
         if self._console.is_terminal:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import urllib.request
 from contextlib import closing
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 from samples import TINY, setting_flags
@@ -154,6 +156,20 @@ def test_two_runs_can_start_at_once_in_a_new_workspace(data, tmp_path):
         run.watch().assert_private_and_gone(status=0)
     done = [stage for run in runs for stage in stages(run.log.read_text(), "done")]
     assert sorted(done) == ["tokenize train", "tokenize val"]
+
+
+def test_a_signal_that_lands_on_another_thread_ends_the_run(tmp_path):
+    (cwd := tmp_path / "cwd").mkdir()
+    run = Watched("run", "--only", "scenes", "--set", "scenes.train=1000000", cwd=cwd)
+    try:
+        run.watch(until=lambda: len(list(cwd.rglob("*.png"))) > 500, every=0.2)
+        drawing = max(psutil.Process(run.process.pid).threads()[1:], key=lambda thread: thread.user_time)
+        os.kill(drawing.id, signal.SIGTERM)
+        run.process.wait(30)
+    finally:
+        if run.process.poll() is None:
+            run.interrupt()
+    run.assert_private_and_gone(status=143)
 
 
 def test_ui_serves_both_interfaces_on_loopback(default_run):
