@@ -54,10 +54,11 @@ def load_settings(
             settings = override(settings, changes, source)
         return settings
 
-    transformer = with_own(settings).recipes["transformer"].model
+    chosen = with_own(settings)
+    transformer = chosen.recipes["transformer"].model
     if isinstance(transformer, defaults.TransformerSettings) and transformer.base:
-        settings = override(settings, _flatten(WITH_A_BASE.get(preset, {})), f"preset {preset}")
-    return with_own(settings)
+        return with_own(override(settings, _flatten(WITH_A_BASE.get(preset, {})), f"preset {preset}"))
+    return chosen
 
 
 def override(settings: Settings, changes: Iterable[tuple[str, Any]], source: str) -> Settings:
